@@ -1,0 +1,99 @@
+"""What several adapters need."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+from outbox.outcomes import Reject, RetryLater
+
+T = TypeVar("T")
+
+log = logging.getLogger("relay.brokers")
+
+
+def too_large(size: int, limit: int, remedy: str) -> Reject:
+    return Reject(
+        f"The message is too large: {size:,} bytes, where the broker's limit is {limit:,}. "
+        f"Send a reference to the data, or {remedy}."
+    )
+
+
+def with_outages(
+    failures: dict[str, Exception], outages: dict[str, Exception], total: int
+) -> dict[str, Exception] | None:
+    """The result of `publish`, where `outages` are failures that are not their message's fault.
+
+    If nothing was stored the broker is down. Otherwise only a part of it is, and the rest must flow.
+    """
+    if outages and len(outages) == total:
+        raise next(iter(outages.values()))
+    for message_id, error in outages.items():
+        failures[message_id] = RetryLater(2, str(error) or type(error).__name__)
+    return failures or None
+
+
+def chunks(items: Iterable[T], size_of: Callable[[T], int], *, size: int, count: int) -> Iterator[list[T]]:
+    """Runs of at most `count` items and `size` bytes. A larger item goes alone."""
+    chunk: list[T] = []
+    total = 0
+    for item in items:
+        item_size = size_of(item)
+        if chunk and (total + item_size > size or len(chunk) == count):
+            yield chunk
+            chunk, total = [], 0
+        chunk.append(item)
+        total += item_size
+    if chunk:
+        yield chunk
+
+
+class Every:
+    """`due()` is true at first, and then once per interval."""
+
+    def __init__(self, interval: float) -> None:
+        self._interval = interval
+        self._next = 0.0
+
+    def due(self) -> bool:
+        now = time.monotonic()
+        if now < self._next:
+            return False
+        self._next = now + self._interval
+        return True
+
+
+class Arrivals(Generic[T]):
+    """What a client's callback has delivered and `receive` has not yet taken."""
+
+    def __init__(self) -> None:
+        self._items: list[T] = []
+        self._error: BaseException | None = None
+        self._changed = asyncio.Event()
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def add(self, item: T) -> None:
+        self._items.append(item)
+        self._changed.set()
+
+    def fail(self, error: BaseException) -> None:
+        self._error = self._error or error
+        self._changed.set()
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    async def take(self, limit: int, wait: float) -> list[T]:
+        if not self._items and not self._error:
+            self._changed.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(wait):
+                    await self._changed.wait()
+        if self._error:
+            raise self._error
+        taken, self._items = self._items[:limit], self._items[limit:]
+        return taken
