@@ -63,6 +63,9 @@ class Call:
 class Guard(ABC):
     """What all policies share: each is a decorator that keeps its function's signature."""
 
+    _fakes_success = False
+    """True if a result may come from elsewhere than a call of the function."""
+
     def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
         kind = type(self).__name__
         if isinstance(function, Guard | staticmethod | classmethod) or not callable(function):
@@ -97,7 +100,9 @@ class Guard(ABC):
         def guarded_blocking(*args: Any, **kwargs: Any) -> Any:
             return finish(guarded(*args, **kwargs))
 
-        return cast(Callable[P, T], functools.wraps(function)(guarded_blocking if blocking else guarded))
+        wrapper: Any = functools.wraps(function)(guarded_blocking if blocking else guarded)
+        wrapper._fakes_success = self._fakes_success or fakes_success(function)
+        return cast(Callable[P, T], wrapper)
 
     def _check(self, name: str, blocking: bool) -> None:  # noqa: B027
         """Refuse a function that this guard cannot serve."""
@@ -113,7 +118,16 @@ def finish(coroutine: Coroutine[Any, Any, T]) -> T:
         coroutine.send(None)
     except StopIteration as end:
         return cast(T, end.value)
+    except RuntimeError as error:
+        # Python rewraps a StopIteration that leaves a coroutine, which the `def` knows nothing of.
+        if isinstance(error.__cause__, StopIteration) and str(error).startswith("coroutine raised"):
+            raise error.__cause__ from None
+        raise
     raise AssertionError("a blocking call suspended")
+
+
+def fakes_success(guard_or_function: object) -> bool:
+    return getattr(guard_or_function, "_fakes_success", False) is True
 
 
 def is_async(function: object) -> bool:

@@ -2,8 +2,6 @@
 
 import random
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +9,7 @@ from typing import Any
 import tenacity
 
 from outbox.durations import Duration, seconds
-from outbox.errors import ConfigurationError
+from outbox.errors import ConfigurationError, UsageError
 from outbox.outcomes import Reject, RetryLater
 from outbox.resilience.calls import Call, Guard, Proceed
 from outbox.resilience.events import record
@@ -33,17 +31,12 @@ class _Budget:
     spent_inside: int = 0
 
 
-_BUDGET: ContextVar[_Budget | None] = ContextVar("sagabox_retry_budget", default=None)
+BUDGET: ContextVar[_Budget | None] = ContextVar("sagabox_retry_budget", default=None)
 
 
-@contextmanager
-def durable_attempt(attempt: int) -> Iterator[None]:
-    """Mark an attempt of a handler or step. Only in the first may the functions it calls retry in place."""
-    token = _BUDGET.set(_Budget(0 if attempt <= 1 else sys.maxsize, durable=True))
-    try:
-        yield
-    finally:
-        _BUDGET.reset(token)
+def durable_budget(attempt: int) -> _Budget:
+    """For an attempt of a handler or step. Only in the first may the functions it calls retry in place."""
+    return _Budget(0 if attempt <= 1 else sys.maxsize, durable=True)
 
 
 class Retry(Guard):
@@ -85,13 +78,13 @@ class Retry(Guard):
         return isinstance(error, Exception) and not isinstance(error, Reject) and bool(self._matches(error))
 
     async def _run(self, call: Call, proceed: Proceed) -> Any:
-        outer = _BUDGET.get()
+        outer = BUDGET.get()
         budget = _Budget(outer.spent, outer.durable) if outer else _Budget(0, durable=False)
 
         def wanted(error: BaseException) -> bool:
             if isinstance(error, RetryLater):
                 return not budget.durable and error.delay <= self.maximum
-            return self.worth_retrying(error)
+            return self.worth_retrying(error) and not isinstance(error, ConfigurationError | UsageError)
 
         def wait(state: tenacity.RetryCallState) -> float:
             error = state.outcome and state.outcome.exception()
@@ -122,7 +115,7 @@ class Retry(Guard):
             before_sleep=spend,
             reraise=True,
         )
-        token = _BUDGET.set(budget)
+        token = BUDGET.set(budget)
         try:
             return await retrying(attempt)
         except Exception:
@@ -130,4 +123,4 @@ class Retry(Guard):
                 outer.spent_inside = max(outer.spent_inside, budget.spent, budget.spent_inside)
             raise
         finally:
-            _BUDGET.reset(token)
+            BUDGET.reset(token)

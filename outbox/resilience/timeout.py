@@ -22,17 +22,20 @@ ABANDONED: ContextVar[tuple[list[Future[Any]], ...]] = ContextVar("sagabox_aband
 
 
 @contextmanager
-def deadline(within: float | None) -> Iterator[None]:
-    """Bring the deadline forward to `within` seconds from now. It never moves back, and stops nothing."""
-    end = DEADLINE.get()
+def deadline(within: Duration | None) -> Iterator[None]:
+    """Bring the deadline forward to `within` from now. It never moves back, and stops nothing itself."""
     if within is not None:
-        mine = time.monotonic() + within
-        end = mine if end is None else min(end, mine)
-    token = DEADLINE.set(end)
+        overdue = isinstance(within, int | float) and within < 0
+        within = 0.0 if overdue else seconds(within, "A deadline", zero=True)
+    token = DEADLINE.set(nearer_deadline(within))
     try:
         yield
     finally:
         DEADLINE.reset(token)
+
+
+def nearer_deadline(within: float | None) -> float | None:
+    return DEADLINE.get() if within is None else time.monotonic() + bounded(within)
 
 
 def remaining() -> float | None:
