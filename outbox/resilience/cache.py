@@ -43,8 +43,6 @@ class Cache(Guard):
     When a call fails, a result that expired less than `stale` ago is returned, with a log line and a count.
     """
 
-    _fakes_success = True
-
     def __init__(
         self,
         ttl: Duration = 60,

@@ -63,8 +63,9 @@ class Call:
 class Guard(ABC):
     """What all policies share: each is a decorator that keeps its function's signature."""
 
-    _fakes_success = False
-    """True if a result may come from elsewhere than a call of the function."""
+    @property
+    def _parts(self) -> tuple["Guard", ...]:
+        return (self,)
 
     def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
         kind = type(self).__name__
@@ -101,7 +102,7 @@ class Guard(ABC):
             return finish(guarded(*args, **kwargs))
 
         wrapper: Any = functools.wraps(function)(guarded_blocking if blocking else guarded)
-        wrapper._fakes_success = self._fakes_success or fakes_success(function)
+        wrapper._sagabox_guards = self._parts + guards_of(function)
         return cast(Callable[P, T], wrapper)
 
     def _check(self, name: str, blocking: bool) -> None:  # noqa: B027
@@ -126,8 +127,10 @@ def finish(coroutine: Coroutine[Any, Any, T]) -> T:
     raise AssertionError("a blocking call suspended")
 
 
-def fakes_success(guard_or_function: object) -> bool:
-    return getattr(guard_or_function, "_fakes_success", False) is True
+def guards_of(function: object) -> tuple[Guard, ...]:
+    """The guards that decorate `function`."""
+    guards = getattr(function, "_sagabox_guards", ())
+    return guards if isinstance(guards, tuple) else ()
 
 
 def is_async(function: object) -> bool:

@@ -27,8 +27,6 @@ class Fallback(Guard):
     `on` narrows the failures that it covers. `Reject` and a plain `RetryLater` always pass.
     """
 
-    _fakes_success = True
-
     def __init__(self, alternative: object, *, on: Errors = Exception, name: str | None = None) -> None:
         self.alternative = alternative
         self.name = name

@@ -30,22 +30,22 @@ import random
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import sqlalchemy as sa
 
 from outbox.durations import Duration
-from outbox.errors import ConfigurationError
-from outbox.resilience.calls import Call, Guard, fakes_success, finish, is_async
+from outbox.resilience.calls import Call, Guard, finish, is_async
 from outbox.resilience.errors import RateLimited, Refused
 from outbox.resilience.events import log
+from outbox.resilience.placement import Role, check_placement, refuse_fake_success
 from outbox.resilience.policy import Policy, as_timeout
 from outbox.resilience.rate_limit import HOST, Database, Host, RateLimit
 from outbox.resilience.retry import BUDGET, Retry, durable_budget
 from outbox.resilience.slots import Slots
 from outbox.resilience.timeout import ABANDONED, DEADLINE, Timeout, nearer_deadline
 
-Role = Literal["handler", "broker", "step", "pivot", "undo"]
+__all__ = ["Admission", "Gate", "Role", "refuse_fake_success"]
 
 _HANDLER_PATIENCE = 5.0
 """How long the head of a handler's line waits in memory. The rest wait for as long as the line moves."""
@@ -55,15 +55,6 @@ _STEP_PATIENCE = 1.0
 
 _REFUSAL_PACE = 0.01
 _FURTHEST_TURN = 3600.0
-
-
-def refuse_fake_success(policy: Guard | None, what: str, function: object = None) -> None:
-    """Raise if `policy`, or a decorator on `function`, could report work as done that was not."""
-    if fakes_success(policy) or fakes_success(function):
-        raise ConfigurationError(
-            f"{what} cannot have a Fallback or a Cache: it would count as done when nothing happened. "
-            "Remove it, and let the failure be retried."
-        )
 
 
 class Gate:
@@ -82,7 +73,7 @@ class Gate:
         self.name, self.role, self.transactional = name, role, transactional
         what = f"The {role} {name!r}"
         own = Policy(retry=retry, timeout=as_timeout(timeout, f"The timeout of the {role} {name!r}"))
-        _check(policy, own, what, role, function, transactional)
+        check_placement(policy, own, what, role, function, transactional)
         self.retry = own.retry or policy.retry
         limit = own.timeout or policy.timeout
         self.timeout = limit.seconds if limit else None
@@ -238,31 +229,3 @@ class Admission:
             token: Any
             for token in self._tokens:
                 token.var.reset(token)
-
-
-def _check(policy: Policy, own: Policy, what: str, role: Role, function: object, transactional: bool) -> None:
-    if role in ("broker", "pivot", "undo"):
-        refuse_fake_success(policy, what, function)
-    for option in ("retry", "timeout"):
-        if getattr(own, option) and getattr(policy, option):
-            raise ConfigurationError(f"{what} has both {option}= and a {option} in its policy=. Keep one.")
-    if policy.deadline:
-        raise ConfigurationError(
-            f"{what} retries durably, so a Policy's deadline cannot bound it. Use timeout= for each attempt, "
-            "and for the total a Retry's attempts, a message's expires= or a saga's deadline=."
-        )
-    if transactional and fakes_success(function):
-        raise ConfigurationError(
-            f"{what} is decorated with a Fallback or a Cache, which would commit the writes of a failed "
-            "attempt. Pass the Fallback as policy=, and put the Cache on the read inside."
-        )
-    if policy.cache and (transactional or function is None or policy.cache.key is None):
-        raise ConfigurationError(
-            f"{what} would be skipped on a cache hit. Put the Cache on the read inside it; or, if it has no "
-            "session and only reads, give the Cache a key=."
-        )
-    if policy.fallback and function:
-        policy.fallback._check(what, not is_async(function))
-        alternative = policy.fallback.alternative
-        if transactional and is_async(function) and callable(alternative) and not is_async(alternative):
-            raise ConfigurationError(f"{what} gets an AsyncSession, so its fallback must be an `async def`.")

@@ -65,8 +65,11 @@ class Policy(Guard):
             self.rate_limit,
             self.timeout or self.deadline,
         )
-        self._layers = [layer for layer in layers if layer]
-        self._fakes_success = bool(self.fallback or self.cache)
+        self._layers = tuple(layer for layer in layers if layer)
+
+    @property
+    def _parts(self) -> tuple[Guard, ...]:
+        return self._layers
 
     @classmethod
     def of(cls, policy: Guard | None) -> "Policy":
