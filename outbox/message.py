@@ -26,7 +26,12 @@ _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 _UNDECODED: Any = object()
 
 
-class Message(msgspec.Struct, Generic[T], eq=False):
+class _Decodable(msgspec.Struct, eq=False, kw_only=True):
+    payload_type: Any = msgspec.field(default=Any)
+    _payload: Any = _UNDECODED
+
+
+class Message(_Decodable, Generic[T]):
     """One event or command. `Message[Order]` in a handler's signature decodes `payload` to `Order`."""
 
     id: str
@@ -42,8 +47,6 @@ class Message(msgspec.Struct, Generic[T], eq=False):
     lifetime: float | None = None
     """Seconds after `timestamp` at which it expires."""
     attempt: int = 1
-    payload_type: Any = msgspec.field(default=Any)
-    _payload: Any = _UNDECODED
 
     @property
     def payload(self) -> T:

@@ -1,0 +1,1 @@
+"""All lane SQL: SQLAlchemy Core on a sync `Connection`. Callers own the transaction."""

@@ -1,0 +1,1 @@
+"""The writer's side: `publish`, the mixin, and getting messages into the caller's transaction."""

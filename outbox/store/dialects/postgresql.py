@@ -1,0 +1,198 @@
+"""PostgreSQL. Nothing here outlives a transaction, so poolers in transaction mode work."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql
+
+from outbox.store.dialects.base import Dialect, Fault, Rows
+
+_MIGRATION_LOCK = 0x73616761626F78  # "sagabox"
+_LONGEST_TIMEOUT_MS = 2**31 - 1
+_OTHER_DRIVERS_OPTIONS = ["ssl", "async_fallback", "prepared_statement_cache_size", "pgbouncer"]
+_FAULTS = {
+    **dict.fromkeys(["40001", "40P01", "55P03"], Fault.CONFLICT),
+    **dict.fromkeys(["25P03", "25006", "53300", "53100", "57P01", "57P02", "57P03"], Fault.UNAVAILABLE),
+    **dict.fromkeys(["42P01", "42703", "3F000"], Fault.NO_SCHEMA),
+}
+
+
+class _Array(sa.types.UserDefinedType[Sequence[Any]]):
+    """A list as an array literal: drivers adapt lists one element at a time, in Python."""
+
+    cache_ok = True
+
+    def __init__(self, of: str) -> None:
+        self.of = of
+
+    def get_col_spec(self, **_: Any) -> str:
+        return f"{self.of}[]"
+
+    def bind_processor(self, dialect: sa.Dialect) -> Any:
+        if dialect.driver == "asyncpg":
+            return list
+        if self.of == "bigint":
+            return lambda values: f"{{{msgspec.json.encode(values).decode()[1:-1]}}}"
+        return lambda values: "{" + ",".join(map(_quoted, values)) + "}"
+
+
+def _quoted(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+class PostgreSQL(Dialect):
+    name = "postgresql"
+    extra = "postgres"
+    driver = async_driver = "psycopg"
+    now = sa.literal_column("date_part('epoch', statement_timestamp())", sa.Double())
+
+    def adapt_url(self, url: sa.URL) -> sa.URL:
+        if ssl := url.query.get("ssl"):
+            mode = str(ssl).lower()
+            url = url.update_query_dict({"sslmode": {"true": "require", "false": "disable"}.get(mode, mode)})
+        return url.difference_update_query(_OTHER_DRIVERS_OPTIONS)
+
+    def connect_args(self, url: sa.URL) -> dict[str, Any]:
+        # In autocommit the driver sends no BEGIN, so ours can carry the timeouts in the same round trip.
+        fixed = {"autocommit": True, "prepare_threshold": None}
+        defaults = {"connect_timeout": 10, "keepalives_idle": 30, "tcp_user_timeout": 60_000}
+        return fixed | {name: value for name, value in defaults.items() if name not in url.query}
+
+    def prepare_store_connection(self, driver_connection: Any) -> None:
+        if hasattr(driver_connection, "prepare_threshold"):
+            driver_connection.prepare_threshold = None
+            driver_connection.cursor_factory = _binary_cursor()
+
+    def fault(self, driver_error: BaseException) -> Fault:
+        code = getattr(driver_error, "sqlstate", None) or getattr(driver_error, "pgcode", None)
+        if code is None:
+            return Fault.UNAVAILABLE if type(driver_error).__name__ == "OperationalError" else Fault.OTHER
+        return Fault.UNAVAILABLE if code.startswith("08") else _FAULTS.get(code, Fault.OTHER)
+
+    def begin_store(self, connection: sa.Connection, timeout: float, owner: str) -> None:
+        # Statistics lag behind a queue, and a scan chosen for an empty table is ruinous on a full one.
+        planner = "SET LOCAL enable_seqscan = off; SET LOCAL jit = off"
+        connection.exec_driver_sql(
+            f"BEGIN ISOLATION LEVEL READ COMMITTED; {planner}; {_set_local(timeout, owner)}"
+        )
+
+    def begin_handler(self, connection: sa.Connection, timeout: float, owner: str) -> None:
+        if connection.connection.dbapi_connection.autocommit:  # type: ignore[union-attr]
+            connection.exec_driver_sql(f"BEGIN; {_set_local(timeout, owner)}")
+        else:
+            calls = (f"set_config('{name}', '{value}', true)" for name, value in _limits(timeout, owner))
+            connection.exec_driver_sql(f"SELECT {', '.join(calls)}")
+
+    def evict(self, connection: sa.Connection, owner: str) -> None:
+        connection.execute(
+            sa.text(
+                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = :name "
+                "AND usename = current_user AND datname = current_database() AND xact_start IS NOT NULL"
+            ),
+            {"name": f"sagabox {owner}"},
+        )
+
+    @contextmanager
+    def migration_lock(self, connection: sa.Connection, *, owned: bool) -> Iterator[None]:
+        if owned:
+            connection.exec_driver_sql("BEGIN ISOLATION LEVEL READ COMMITTED")
+        connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+        yield
+
+    def among(self, column: sa.ColumnElement[Any], parameter: str) -> sa.ColumnElement[bool]:
+        array = _Array("bigint" if isinstance(column.type, sa.Integer) else "text")
+        return column.op("=", is_comparison=True)(sa.func.any(sa.cast(sa.bindparam(parameter), array)))
+
+    def first(self, query: sa.Select[Any], limit: sa.ColumnElement[int]) -> sa.Subquery:
+        # Stale statistics can promise fewer rows than the limit, and then the planner sorts the whole
+        # backlog. A limit that it cannot see makes it prefer the plan that starts fastest.
+        return query.limit(sa.select(limit).scalar_subquery()).subquery()
+
+    def insert_many(self, table: sa.Table, columns: Sequence[str]) -> sa.Insert:
+        blobs = {name for name in columns if isinstance(table.c[name].type, sa.LargeBinary)}
+        fields = [sa.column(name, sa.Text() if name in blobs else table.c[name].type) for name in columns]
+        document = sa.cast(sa.bindparam("rows", type_=sa.Text()), postgresql.JSON)
+        rows = sa.func.json_to_recordset(document).table_valued(*fields).render_derived(with_types=True)
+        base64: sa.ColumnElement[str] = sa.literal_column("'base64'")
+        values = [sa.func.decode(rows.c[name], base64) if name in blobs else rows.c[name] for name in columns]
+        return sa.insert(table).from_select(columns, sa.select(*values))
+
+    def bind_many(self, rows: Rows) -> Any:
+        return {"rows": msgspec.json.encode(rows).decode()}
+
+    def insert_missing(self, table: sa.Table) -> sa.Insert:
+        return postgresql.insert(table).on_conflict_do_nothing()
+
+    def contains(
+        self, blob: sa.ColumnElement[bytes], part: sa.ColumnElement[bytes]
+    ) -> sa.ColumnElement[bool]:
+        return sa.func.pg_catalog.position(blob, part) > 0
+
+    def open_writers(self, table_name: sa.ColumnElement[str]) -> sa.ColumnElement[Any]:
+        # An INSERT takes this lock before it draws a number and keeps it until its commit is visible.
+        # Unlike the oldest transaction id, it ignores transactions that never touched the table.
+        # Two-phase commit renames a transaction, so all prepared ones count as one that is always known.
+        name: sa.ColumnElement[str] = sa.literal_column(
+            "coalesce(string_agg(CASE WHEN pid IS NULL THEN 'prepared' ELSE virtualtransaction END, ' '), '')"
+        )
+        return (
+            sa.select(name)
+            .select_from(sa.text("pg_locks"))
+            .where(sa.column("relation") == sa.cast(table_name, postgresql.REGCLASS))
+            .where(sa.text("mode = 'RowExclusiveLock'"))
+            .scalar_subquery()
+        )
+
+    def signal(self, driver_connection: Any, lanes: str) -> None:
+        cursor = driver_connection.cursor()
+        cursor.execute(f"NOTIFY sagabox, '{lanes}'")
+        cursor.close()
+        driver_connection.commit()
+
+    def listen(self, connection: sa.Connection) -> bool:
+        # A pooler reports a process id of its own. It would deliver our signals to other clients.
+        backend = connection.exec_driver_sql("SELECT pg_backend_pid()").scalar()
+        if backend != connection.connection.dbapi_connection.info.backend_pid:  # type: ignore[union-attr]
+            return False
+        connection.exec_driver_sql("LISTEN sagabox")
+        return True
+
+    def signals(self, driver_connection: Any) -> list[str]:
+        if callable(driver_connection.notifies):
+            return [notice.payload for notice in driver_connection.notifies(timeout=0)]
+        driver_connection.poll()  # psycopg2
+        notices, driver_connection.notifies = driver_connection.notifies, []
+        return [notice.payload for notice in notices]
+
+
+def _limits(timeout: float, owner: str) -> list[tuple[str, object]]:
+    milliseconds = min(int(timeout * 1000) + 2, _LONGEST_TIMEOUT_MS - 1000)
+    return [
+        # Later than the caller's own timeout, so that slow code is not mistaken for an outage.
+        ("idle_in_transaction_session_timeout", milliseconds + 1000),
+        ("statement_timeout", milliseconds + 1000),
+        ("lock_timeout", milliseconds // 2),
+        ("application_name", f"sagabox {owner}"),
+    ]
+
+
+def _set_local(timeout: float, owner: str) -> str:
+    return "; ".join(f"SET LOCAL {name} = '{value}'" for name, value in _limits(timeout, owner))
+
+
+@cache
+def _binary_cursor() -> type:
+    import psycopg
+
+    class BinaryCursor(psycopg.Cursor[Any]):
+        """Binary results spare both sides the hex encoding of every body."""
+
+        def execute(self, query: Any, params: Any = None, **_: Any) -> Any:
+            # Text without parameters may hold several statements, which binary mode refuses.
+            return super().execute(query, params, binary=bool(params))
+
+    return BinaryCursor

@@ -1,0 +1,79 @@
+"""Running our statements: each is built once for each dialect, and finds the tables' schema."""
+
+from collections.abc import Callable, Hashable
+from functools import cache
+from typing import Any
+
+import sqlalchemy as sa
+
+from outbox.errors import SchemaError
+from outbox.store.dialects import Dialect, dialect_named
+from outbox.store.dialects.base import Fault, Rows
+
+SCHEMA_OPTION = "sagabox_schema"
+"""The execution option that puts our tables, and only ours, in another schema."""
+
+
+def dialect_of(connection: sa.Connection) -> Dialect:
+    return dialect_named(connection.dialect.name)
+
+
+def schema_of(connection: sa.Connection | sa.Engine) -> str | None:
+    options = connection.get_execution_options()
+    return options.get(SCHEMA_OPTION) or (options.get("schema_translate_map") or {}).get(None)
+
+
+def execute(connection: sa.Connection, statement: sa.Executable, values: Any = None) -> sa.CursorResult[Any]:
+    """Every statement on our tables goes through here."""
+    schema = connection.get_execution_options().get(SCHEMA_OPTION)
+    options = {"schema_translate_map": {None: schema}} if schema else None
+    try:
+        return connection.execute(statement, values, execution_options=options)
+    except sa.exc.StatementError as error:
+        error.hide_parameters = True
+        if fault_of(error, dialect_of(connection)) is Fault.NO_SCHEMA:
+            raise SchemaError(
+                "The sagabox tables are missing or too old in this database. "
+                "Run `relay migrate --database URL`, or call outbox.migrate(engine)."
+            ) from error
+        raise
+
+
+def fault_of(error: BaseException, dialect: Dialect) -> Fault:
+    if not isinstance(error, sa.exc.DBAPIError) or error.orig is None:
+        return Fault.OTHER
+    return Fault.UNAVAILABLE if error.connection_invalidated else dialect.fault(error.orig)
+
+
+class Statement:
+    """Decorates `build(dialect, *shape)`. Call it with a connection, the shape, and values by name."""
+
+    def __init__(self, build: Callable[..., sa.Executable]) -> None:
+        self._build = cache(build)
+
+    def __call__(self, connection: sa.Connection, /, *shape: Hashable, **values: Any) -> sa.CursorResult[Any]:
+        return execute(connection, self._build(dialect_of(connection), *shape), values)
+
+
+def insert(connection: sa.Connection, table: sa.Table, rows: Rows) -> None:
+    """Insert rows that all have the same columns, in order."""
+    if len(rows) == 1:
+        execute(connection, _insert_one(table), rows[0])
+    elif rows:
+        dialect = dialect_of(connection)
+        execute(connection, _insert_many(dialect, table, tuple(rows[0])), dialect.bind_many(rows))
+
+
+def insert_missing(connection: sa.Connection, table: sa.Table, rows: Rows) -> None:
+    if rows:
+        execute(connection, dialect_of(connection).insert_missing(table), rows)
+
+
+@cache
+def _insert_one(table: sa.Table) -> sa.Insert:
+    return sa.insert(table).inline()
+
+
+@cache
+def _insert_many(dialect: Dialect, table: sa.Table, columns: tuple[str, ...]) -> sa.Insert:
+    return dialect.insert_many(table, columns)

@@ -1,0 +1,49 @@
+"""Telling relays that a lane has new work. Only a hint: polling finds whatever it misses.
+
+The signal is sent when the writer's connection returns to its pool, outside the business transaction,
+where NOTIFY would hold a cluster-wide lock until the commit is on disk.
+"""
+
+import re
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.pool import ConnectionPoolEntry, PoolResetState
+
+from outbox.store.statements import dialect_of
+
+QUIET = 0.004
+"""A relay polls this soon after any message, so a writer that is faster need not signal."""
+
+listeners: set[Callable[[Iterable[str]], None]] = set()
+"""The relays in this process."""
+
+_MARK = "sagabox.wake"
+_PLAIN_NAME = re.compile(r"[\w.:*#-]+", re.ASCII)
+_last_written: dict[str, float] = {}
+
+
+def after_transaction(connection: sa.Connection, lanes: Iterable[str]) -> None:
+    connection.info.setdefault(_MARK, (dialect_of(connection), set()))[1].update(lanes)
+
+
+@sa.event.listens_for(sa.Pool, "reset")
+def _signal(driver_connection: Any, entry: ConnectionPoolEntry | None, state: PoolResetState) -> None:
+    if entry is None or _MARK not in entry.info:
+        return
+    dialect, lanes = entry.info.pop(_MARK)
+    for listener in tuple(listeners):
+        listener(lanes)
+    now = time.monotonic()
+    quiet = [
+        lane for lane in lanes if now - _last_written.get(lane, 0) > QUIET and _PLAIN_NAME.fullmatch(lane)
+    ]
+    _last_written.update(dict.fromkeys(lanes, now))
+    if quiet and state.asyncio_safe:
+        # The transaction has ended, and a failure here must not look like its failure.
+        with suppress(Exception):
+            driver_connection.rollback()
+            dialect.signal(driver_connection, " ".join(quiet))

@@ -1,0 +1,188 @@
+"""The application's declaration of what its relay does."""
+
+import asyncio
+import signal
+import threading
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from outbox.database import Database, DatabaseLike
+from outbox.durations import Duration, seconds
+from outbox.errors import ConfigurationError, UsageError
+from outbox.resilience import Guard, Retry
+from outbox.resilience.gate import Gate
+from outbox.resilience.options import whole_number
+from outbox.topics import check_pattern, overlap
+from relay.delivery.housekeeping import Chore, retention
+from relay.delivery.target import DEFAULT_RETRY, LanePlan, Target
+from relay.routing import BrokerLike, Route, Routing
+from relay.settings import OnDead, Settings, check_group, check_label, dead_holds_key
+from relay.targets.handler import HandlerTarget
+from relay.targets.signatures import read_signature
+from relay.worker import Worker
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+Planner = Callable[[sa.Connection, str], Iterable[LanePlan]]
+"""Called at each start, in a transaction, with the service's name."""
+
+
+class Relay:
+    """Sends a database's outbox to its brokers, and runs its handlers and sagas. Making one connects nothing."""
+
+    def __init__(
+        self,
+        database: DatabaseLike,
+        *,
+        name: str | None = None,
+        broker: BrokerLike = None,
+        routes: Mapping[str, BrokerLike | Route] | None = None,
+        policy: Guard | None = None,
+        sagas: Iterable[Any] = (),
+        retry: Retry | None = None,
+        concurrency: int = 4,
+        timeout: Duration = 60,
+        on_dead: OnDead = "hold",
+        fire_and_forget: Sequence[str] = (),
+        lease: Duration = 10,
+        poll: Duration = 0.25,
+        send_timeout: Duration = 30,
+        grace: Duration = 20,
+        keep_history: Duration = "7d",
+        dedupe_for: Duration = "30d",
+        ingest_limit: int = 10_000,
+        schema: str | None = None,
+    ) -> None:
+        self.database = Database(database, schema=schema)
+        self.database.refuse_autocommit()
+        self.routing = Routing(Route(broker, policy=policy), routes or {})
+        self.settings = Settings(
+            name=None if name is None else check_label(name, "The relay's name"),
+            retry=retry or DEFAULT_RETRY,
+            concurrency=whole_number(concurrency, "concurrency"),
+            timeout=seconds(timeout, "timeout"),
+            dead_holds_key=dead_holds_key(on_dead),
+            fire_and_forget=_patterns(fire_and_forget),
+            lease=seconds(lease, "lease"),
+            poll=seconds(poll, "poll"),
+            send_timeout=seconds(send_timeout, "send_timeout"),
+            grace=seconds(grace, "grace", zero=True),
+            keep_history=seconds(keep_history, "keep_history", zero=True),
+            dedupe_for=seconds(dedupe_for, "dedupe_for"),
+            ingest_limit=whole_number(ingest_limit, "ingest_limit"),
+        )
+        self.groups: dict[str, dict[str, Target]] = {}
+        self.planners: list[Planner] = [self._plan_groups]
+        self.chores: list[Chore] = retention(
+            keep_history=self.settings.keep_history, dedupe_for=self.settings.dedupe_for
+        )
+        self._worker: Worker | None = None
+
+    def handler(
+        self,
+        topics: str | Sequence[str],
+        *,
+        group: str,
+        retry: Retry | None = None,
+        batch: int | None = None,
+        timeout: Duration | None = None,
+        concurrency: int | None = None,
+        on_dead: OnDead | None = None,
+        policy: Guard | None = None,
+    ) -> Callable[[F], F]:
+        """Run the decorated function for each message that fits a pattern, once for each `group`.
+
+        With a `session` parameter, its writes commit together with "this message is done".
+        """
+        patterns = _patterns(topics)
+        check_group(group)
+        if not patterns:
+            raise ConfigurationError("A handler needs at least one topic pattern, such as 'order.*'.")
+
+        def register(function: F) -> F:
+            signature = read_signature(function)
+            if signature.wants_list and batch is None:
+                raise ConfigurationError(f"The handler {signature.name} takes a list, so it needs batch=.")
+            gate = Gate(
+                policy,
+                name=group,
+                role="handler",
+                function=function,
+                transactional=signature.session_at is not None,
+                retry=retry,
+                timeout=timeout,
+            )
+            size = None if batch is None else whole_number(batch, "batch")
+            target = HandlerTarget(signature, gate, batch=size, timeout=gate.timeout or self.settings.timeout)
+            self.settings.apply(target, retry=gate.retry, concurrency=concurrency, on_dead=on_dead)
+            self.add_target(group, patterns, target)
+            return function
+
+        return register
+
+    def add_target(self, group: str, patterns: Sequence[str], target: Target) -> None:
+        if self._worker is not None:
+            raise UsageError("The relay is already running. Declare every handler before starting it.")
+        targets = self.groups.setdefault(group, {})
+        for pattern in patterns:
+            if other := next((known for known in targets if overlap(known, pattern)), None):
+                raise ConfigurationError(
+                    f"The group {group!r} already has a handler for {other!r}, which overlaps {pattern!r}. "
+                    "A group handles a message once: give one of them another group."
+                )
+        targets.update(dict.fromkeys(patterns, target))
+
+    def run(self, *, until_idle: bool = False, reroute: bool = False) -> None:
+        """Work until SIGINT, SIGTERM or `stop()`. A second signal does not wait for running handlers."""
+
+        async def serve() -> None:
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    asyncio.get_running_loop().add_signal_handler(number, self.stop)
+            try:
+                await self.serve(until_idle=until_idle, reroute=reroute)
+            finally:
+                await self.database.aclose(loop_ends=True)
+
+        asyncio.run(serve())
+
+    async def serve(self, *, until_idle: bool = False, reroute: bool = False) -> None:
+        """Work until cancelled or stopped. With `until_idle`, only until nothing is due or in flight."""
+        async with self._started(until_idle=until_idle, reroute=reroute) as worker:
+            await worker.ended()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator["Relay"]:
+        """Work in the background of the current event loop, as in a web application's lifespan."""
+        async with self._started(until_idle=False, reroute=False):
+            yield self
+
+    def stop(self) -> None:
+        """Ask the relay to finish what it is running and return. Safe from any thread."""
+        if worker := self._worker:
+            worker.stop()
+
+    @asynccontextmanager
+    async def _started(self, *, until_idle: bool, reroute: bool) -> AsyncIterator[Worker]:
+        if self._worker is not None:
+            raise UsageError("This relay is already running. For another worker, make another Relay.")
+        self._worker = Worker(self, until_idle=until_idle)
+        try:
+            async with self._worker.running(reroute=reroute):
+                yield self._worker
+        finally:
+            self._worker = None
+
+    def _plan_groups(self, connection: sa.Connection, service: str) -> list[LanePlan]:
+        return [LanePlan(group, targets, subscribes=list(targets)) for group, targets in self.groups.items()]
+
+
+def _patterns(topics: str | Sequence[str]) -> list[str]:
+    if callable(topics):
+        raise ConfigurationError(
+            "Name the topics and the group: @app.handler('order.paid', group='billing')."
+        )
+    return [check_pattern(pattern) for pattern in ([topics] if isinstance(topics, str) else topics)]

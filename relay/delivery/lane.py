@@ -1,0 +1,291 @@
+"""One lane in one relay: workers take batches from the window and act on what the target says."""
+
+import asyncio
+import logging
+import math
+import random
+import time
+from collections.abc import Set
+from functools import lru_cache
+
+from outbox.outcomes import RetryLater, Unrouted
+from outbox.resilience import Breaker
+from outbox.store.rows import PARTITIONS, Stored
+from outbox.store.settling import Claim, Fenced
+from outbox.topics import matches
+from relay.delivery import settler
+from relay.delivery.crashes import CrashWatch
+from relay.delivery.duty import Duty
+from relay.delivery.errors import Conflict, Outage, Split, Unserved, summary
+from relay.delivery.membership import Membership
+from relay.delivery.reader import Reader
+from relay.delivery.store import Store
+from relay.delivery.target import Delivery, Failures, LanePlan, Target
+from relay.delivery.threads import Threads, as_failure
+from relay.delivery.verdicts import judge
+from relay.delivery.window import Window
+
+log = logging.getLogger("relay")
+
+_LONG_TASK_SECONDS = 1.0
+_MOST_CONFLICTS = 25
+_YIELD_SECONDS = 0.005
+
+
+class _Missing(Target):
+    async def deliver(self, delivery: Delivery) -> None:
+        topic = delivery.messages[0].topic
+        raise Unserved(
+            topic,
+            f"No running relay handles {topic!r} in {delivery.claim.duty}. "
+            "Deploy a handler for it, or remove the subscription with `relay unsubscribe`.",
+        )
+
+
+class Lane(Duty):
+    parts = PARTITIONS
+
+    def __init__(
+        self,
+        plan: LanePlan,
+        store: Store,
+        membership: Membership,
+        *,
+        source: str,
+        poll: float,
+        one_suspect: asyncio.Lock,
+    ) -> None:
+        super().__init__(plan.name, plan.capabilities or list(plan.targets))
+        self.store, self.membership = store, membership
+        self.window = Window()
+        self.paused = False
+        self.delivered = self.failed = 0
+        self._plan = plan
+        targets = list(plan.targets.values())
+        self._sole_target = plan.targets.get("#")
+        self._target_of = lru_cache(maxsize=4096)(self._find_target)
+        self._missing = _Missing()
+        self._workers = max(target.concurrency for target in targets)
+        self._narrower = {
+            t: asyncio.Semaphore(t.concurrency) for t in targets if t.concurrency < self._workers
+        }
+        self._breaker = targets[0].breaker or Breaker(failures=3, reset_after=0.25, name=plan.name)
+        self._keeps_history = targets[0].keeps_history
+        self._page = max(
+            250, *(max(t.batch_size, min(t.batch_size * t.concurrency * 4, 1000)) for t in targets)
+        )
+        self._threads = Threads(plan.name)
+        self._crashes = CrashWatch(one_suspect, 3 * self._page)
+        self._conflicts: dict[int, int] = {}
+        self._failed_alone: dict[int, float] = {}
+        self._last_success_started = 0.0
+        self.reader = Reader(self, page=self._page, poll=poll, source=source)
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self.reader.run())
+                group.create_task(
+                    settler.settle(self, keeps_history=self._keeps_history, plenty=self._page // 2)
+                )
+                for _ in range(self._workers):
+                    group.create_task(self._work())
+        finally:
+            self._threads.close()
+
+    def wake(self) -> None:
+        self.window.may_have_ready = True
+        self.window.to_read.set()
+
+    def set_paused(self, paused: bool) -> None:
+        if paused != self.paused:
+            self.paused = paused
+            self.window.forget_queued()
+
+    def assign(self, claim: Claim, serving: Set[int]) -> None:
+        super().assign(claim, serving)
+        self.window.forget_queued()
+
+    def inherit(self) -> None:
+        self._crashes.start()
+
+    def watch(self, page: list[Stored], *, more: bool) -> None:
+        self._crashes.note(page, more=more)
+
+    def resume(self) -> None:
+        self.window.to_run.set()
+
+    def busy(self) -> Set[int]:
+        return {message.part for message in self.window.messages.values()}
+
+    def lingering(self) -> Set[int]:
+        long_ago = time.monotonic() - _LONG_TASK_SECONDS
+        return {m.part for each in self.window.running if each.started < long_ago for m in each.messages}
+
+    @property
+    def has_idle_workers(self) -> bool:
+        return len(self.window.running) < self._workers
+
+    def _find_target(self, topic: str) -> Target:
+        return next(
+            (t for pattern, t in self._plan.targets.items() if matches(pattern, topic)), self._missing
+        )
+
+    async def _work(self) -> None:
+        window, breaker = self.window, self._breaker
+        yielded_at = 0.0
+        while True:
+            now = time.monotonic()
+            if not window.queue or now >= self.membership.valid_until:
+                window.to_run.clear()
+                await window.to_run.wait()
+            elif now - yielded_at > _YIELD_SECONDS:
+                await asyncio.sleep(0)  # a target that never waits must not keep the loop from the leases
+                yielded_at = time.monotonic()
+            elif pause := breaker.wait():
+                await asyncio.sleep(pause)
+            elif delivery := self._take():
+                await self._deliver(delivery)
+            else:
+                breaker.abandoned()
+
+    def _take(self) -> Delivery | None:
+        window, queue = self.window, self.window.queue
+        batch = queue.take_piece() if queue.pieces else None
+        target = self._sole_target or self._target_of((batch or queue.ready)[0].topic)
+        if batch is None:
+            fits = None if self._sole_target else lambda message: self._target_of(message.topic) is target
+            batch = queue.take(target.batch_size, runs=target.takes_runs, fits=fits)
+        if mortal := [message for message in batch if message.lifetime is not None]:
+            now = self.store.now()
+            if expired := {m.seq for m in mortal if m.timestamp + (m.lifetime or 0) <= now}:
+                window.expired += [message for message in batch if message.seq in expired]
+                window.to_settle.set()
+                keys = {message.key for message in batch}
+                batch = [message for message in batch if message.seq not in expired]
+                queue.release(keys - {message.key for message in batch})
+        if queue:
+            window.to_run.set()
+        return Delivery(batch, target, self.claim, self.store, self._threads) if batch else None
+
+    async def _deliver(self, delivery: Delivery) -> None:
+        window, generation = self.window, self.window.generation
+        window.running.add(delivery)
+        failures: Failures | None = None
+        error: Exception | None = None
+        try:
+            if delivery.target.runs_user_code and self._crashes.covers(delivery.messages):
+                failures = await self._crashes.deliver(delivery, self._call)
+            else:
+                failures = await self._call(delivery)
+        except BaseException as raised:
+            task = asyncio.current_task()
+            if isinstance(raised, KeyboardInterrupt | GeneratorExit) or (task and task.cancelling()):
+                self._breaker.abandoned()
+                raise
+            error = as_failure(raised)
+        if isinstance(error, Conflict):
+            await asyncio.sleep(
+                random.uniform(0, 0.005 * (1 + self._conflicts.get(delivery.messages[0].seq, 0)))
+            )
+        window.running.discard(delivery)
+        self._note_health(delivery, error)
+
+        if error is not None and len(delivery.settled) < len(delivery.messages):
+            failures = self._blame(delivery, error)
+            if failures is None:
+                if isinstance(error, Fenced) or generation != window.generation:
+                    window.forget_queued()
+                    self.membership.doubt()
+                elif isinstance(error, Conflict):
+                    window.queue.pieces.append(delivery.messages)
+                else:
+                    window.queue.split(delivery.messages)
+                window.to_run.set()
+                return
+        if not self._conclude(delivery, failures) and generation != window.generation:
+            window.forget_queued()  # what was put back may no longer be ours
+
+    async def _call(self, delivery: Delivery) -> Failures | None:
+        if slots := self._narrower.get(delivery.target):
+            async with slots:
+                return await delivery.target.deliver(delivery)
+        return await delivery.target.deliver(delivery)
+
+    def _note_health(self, delivery: Delivery, error: Exception | None) -> None:
+        if isinstance(error, Outage):
+            self._breaker.failed()
+            if self._breaker.state != "closed" and not self.trouble:
+                self.trouble = summary(error)
+                log.warning(
+                    "%s cannot deliver, and keeps its messages until it can: %s", self.name, self.trouble
+                )
+                self.membership.announce()
+        elif isinstance(error, Split | Fenced):
+            self._breaker.abandoned()
+        else:
+            self._breaker.succeeded()
+            self._last_success_started = max(self._last_success_started, delivery.started)
+            if self.trouble:
+                self.trouble = None
+                log.info("%s delivers again.", self.name)
+                self.membership.announce()
+
+    def _blame(self, delivery: Delivery, error: Exception) -> Failures | None:
+        """The failures that an exception amounts to, or None if the batch should simply go again."""
+        batch, seq = delivery.messages, delivery.messages[0].seq
+        if isinstance(error, Fenced | Split):
+            return None
+        if isinstance(error, Unserved) and self.membership.step_aside(self.name, error.need):
+            error = RetryLater(0.5, "Left for a relay that has the code for it.")
+        if isinstance(error, RetryLater):
+            return dict.fromkeys((message.seq for message in batch), error)
+        if isinstance(error, Conflict):
+            self._conflicts[seq] = self._conflicts.get(seq, 0) + 1
+            if self._conflicts[seq] <= _MOST_CONFLICTS:
+                return None
+            if len(batch) > 1:
+                return dict.fromkeys((message.seq for message in batch), RetryLater(1, summary(error)))
+        if len(batch) > 1:
+            return None
+        # An outage is the message's fault only if another has got through since it last failed.
+        if isinstance(error, Outage) and self._failed_alone.get(seq, math.inf) >= self._last_success_started:
+            self._failed_alone[seq] = time.monotonic()
+            return None
+        if isinstance(error, Outage | Conflict) and isinstance(error.__cause__, Exception):
+            error = error.__cause__
+        return {seq: error}
+
+    def _conclude(self, delivery: Delivery, failures: Failures | None) -> bool:
+        """Sort a batch into done and failed. False if messages went back into the queue."""
+        window, batch = self.window, delivery.messages
+        if self._conflicts or self._failed_alone:
+            for message in batch:
+                self._conflicts.pop(message.seq, None)
+                self._failed_alone.pop(message.seq, None)
+        keys = {message.key for message in batch}
+        stopped: list[Stored] = []
+        if failures:
+            batch, locked, now = [], set[str | None](), self.store.now()
+            for message in delivery.messages:
+                error = failures.get(message.seq)
+                if message.key is not None and message.key in locked:
+                    stopped.append(message)
+                elif error is None:
+                    batch.append(message)
+                else:
+                    window.failed.append(judge(self.name, message, error, delivery.target, now))
+                    self.failed += not isinstance(error, RetryLater)
+                    if not isinstance(error, Unrouted):
+                        locked.add(message.key)
+            keys -= locked
+            window.queue.put_back(stopped)
+            window.to_read.set()
+        self.delivered += len(batch)
+        if delivery.settled:
+            window.drop(delivery.settled)
+        elif batch:
+            window.finished += batch
+            window.to_settle.set()
+        window.queue.release(keys)
+        return not stopped

@@ -1,0 +1,135 @@
+"""What a lane delivers to, and what a target is handed."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session
+
+from outbox.resilience import Breaker, Retry, TimedOut
+from outbox.store import settling
+from outbox.store.rows import Stored
+from outbox.store.settling import Claim
+from relay.delivery import transactions
+from relay.delivery.errors import Outage
+from relay.delivery.store import Store
+from relay.delivery.threads import Threads
+
+T = TypeVar("T")
+
+Failures = Mapping[int, Exception]
+"""By sequence number."""
+
+DEFAULT_RETRY = Retry()
+_MOST_HUNG_THREADS = 32
+
+
+class Target(ABC):
+    batch_size = 1
+    concurrency = 1
+    takes_runs = False
+    """Whether a batch may hold several messages of one key. A failure must then stop the rest of its key."""
+    retry = DEFAULT_RETRY
+    dead_holds_key = True
+    runs_user_code = False
+    """Whether a message that keeps killing the process should become a dead letter."""
+    keeps_history = False
+    breaker: Breaker | None = None
+    """Paces the lane during an outage, in place of the default."""
+
+    @abstractmethod
+    async def deliver(self, delivery: "Delivery") -> Failures | None:
+        """Deliver the messages. Those that neither fail nor were settled here are then settled in bulk.
+
+        An exception fails a single message, and splits a larger batch until the culprit is alone.
+        `Outage`, `Conflict`, `Fenced`, `Unserved` and `RetryLater` spend no attempt.
+        """
+
+
+@dataclass(frozen=True, slots=True)
+class LanePlan:
+    name: str
+    targets: Mapping[str, Target]
+    """By topic pattern. No two may overlap."""
+    subscribes: Sequence[str] = ()
+    """The patterns that the lane gets from brokers, as a consumer group of its name."""
+    capabilities: Sequence[str] = ()
+    """What `Unserved.need` is matched against in other relays. By default, the targets' patterns."""
+
+
+@dataclass(slots=True, eq=False)
+class Delivery:
+    """A batch on its way to a target. No other message of its keys moves until this ends."""
+
+    messages: list[Stored]
+    target: Target
+    claim: Claim
+    store: Store
+    threads: Threads
+    started: float = field(default_factory=time.monotonic)
+    settled: Sequence[Stored] = ()
+    """The messages whose removal the target has committed."""
+    _settling: Sequence[Stored] = ()
+
+    async def on_thread(
+        self, work: Callable[[], T], *, timeout: float | None, ended: "Future[Any] | None" = None
+    ) -> T:
+        """Run blocking code. After a timeout the thread runs on, but cannot commit a `transaction`."""
+        if self.threads.busy >= self.target.concurrency + _MOST_HUNG_THREADS:
+            if ended is not None:
+                ended.set_result(None)
+            raise Outage(f"{_MOST_HUNG_THREADS} threads that timed out are still running.")
+        return await within(timeout, self.threads.run(work, ended))
+
+    def settle(self, connection: sa.Connection, messages: Sequence[Stored] | None = None) -> None:
+        """Remove messages (all, by default) in this transaction, if the lease still holds. Do it last."""
+        self._settling = self.messages if messages is None else messages
+        if self._settling:
+            settling.remove(connection, self.claim, self._settling)
+
+    @contextmanager
+    def transaction(self, *, timeout: float) -> Iterator[Session]:
+        """A session for the application's code, which commits when the block ends and not before."""
+        self._settling = ()
+        with transactions.guarded(self.store, timeout) as session:
+            yield session
+        self.settled = [*self.settled, *self._settling]
+
+    @asynccontextmanager
+    async def async_transaction(self, *, timeout: float) -> AsyncIterator[AsyncSession]:
+        self._settling = ()
+        async with transactions.guarded_async(self.store, timeout) as session:
+            yield session
+        self.settled = [*self.settled, *self._settling]
+
+    def finish(self, session: Session) -> None:
+        """Write what the session holds, and settle the batch."""
+        session.commit()
+        self.settle(session.connection())
+
+    async def transact(self, work: Callable[[sa.Connection], T]) -> T:
+        """A transaction of our own statements. Its failure is never the messages' fault."""
+        self._settling = ()
+        try:
+            result = await self.store.transact(work)
+        except (sa.exc.SQLAlchemyError, TimeoutError) as error:
+            raise transactions.blameless(self.store, error) from error
+        self.settled = [*self.settled, *self._settling]
+        return result
+
+
+async def within(timeout: float | None, work: Awaitable[T]) -> T:
+    try:
+        async with asyncio.timeout(timeout) as timer:
+            return await work
+    except TimeoutError:
+        if timer.expired():
+            raise TimedOut(f"Timed out after {timeout:g} s. Raise the timeout if it needs longer.") from None
+        raise

@@ -1,0 +1,132 @@
+"""The transaction that the application's code runs in, and cannot end.
+
+The session joins a connection's transaction, so its `commit()` only flushes. Nothing is sent to the server
+until the session is first used.
+"""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any, NoReturn
+
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session, SessionTransaction
+from sqlalchemy.orm.exc import StaleDataError
+
+from outbox.errors import UsageError
+from outbox.store.dialects.base import Fault
+from outbox.writing.sessions import COMMITS_ITSELF
+from relay.delivery.errors import Conflict, Outage
+from relay.delivery.store import Store
+from relay.delivery.threads import abandoned
+
+
+class _GuardedSession(Session):
+    guard: "_Guard"
+
+    def close(self) -> None:
+        """`with session:` must not drop pending objects and messages while flushed rows go on to commit."""
+
+
+class _Guard:
+    def __init__(self, connection: sa.Connection, store: Store, timeout: float) -> None:
+        self.connection, self.store, self.timeout = connection, store, timeout
+        self.transaction = connection.begin()
+        self.begun = False
+        for name in ("begin", "commit", "rollback"):
+            setattr(connection, name, _refuse)
+
+    def begin(self) -> None:
+        if not self.begun:
+            self.begun = True
+            self.store.database.dialect.begin_handler(self.connection, self.timeout, self.store.owner)
+
+    def commit(self, session: Session) -> None:
+        if not self.transaction.is_active:
+            _refuse()
+        if session.in_transaction():
+            session.commit()
+        if abandoned():
+            raise TimeoutError
+        self.transaction.commit()
+
+    def end(self, session: Session) -> None:
+        try:
+            Session.close(session)
+            self.transaction.close()
+        except sa.exc.SQLAlchemyError:
+            self.connection.invalidate()
+        if self.begun:
+            self.store.database.end_transaction(self.connection)
+
+    def explain(self, error: Exception) -> None:
+        if isinstance(error, StaleDataError) or self.store.fault(error) is Fault.CONFLICT:
+            raise Conflict from error
+        if self.connection.invalidated and isinstance(error, sa.exc.SQLAlchemyError):
+            raise Outage from error
+
+
+def _refuse(*_: Any) -> NoReturn:
+    raise UsageError(
+        "The transaction was rolled back or ended by the handler, so nothing of it was kept. It belongs to "
+        "the relay: raise to undo all of it, or use session.begin_nested() to undo a part."
+    )
+
+
+@sa.event.listens_for(_GuardedSession, "after_begin")
+def _begin(session: _GuardedSession, transaction: SessionTransaction, connection: sa.Connection) -> None:
+    session.guard.begin()
+
+
+def _session_options() -> dict[str, Any]:
+    return {
+        "join_transaction_mode": "rollback_only",
+        "expire_on_commit": False,
+        "info": {COMMITS_ITSELF: True},
+    }
+
+
+@contextmanager
+def guarded(store: Store, timeout: float) -> Iterator[Session]:
+    try:
+        connection = store.database.engine.connect()
+    except (sa.exc.SQLAlchemyError, OSError) as error:
+        raise Outage from error
+    with connection:
+        session = _GuardedSession(connection, **_session_options())
+        guard = session.guard = _Guard(connection, store, timeout)
+        try:
+            yield session
+            guard.commit(session)
+        except Exception as error:
+            guard.explain(error)
+            raise
+        finally:
+            guard.end(session)
+
+
+@asynccontextmanager
+async def guarded_async(store: Store, timeout: float) -> AsyncIterator[AsyncSession]:
+    try:
+        connection = await store.database.async_engine.connect()
+    except (sa.exc.SQLAlchemyError, OSError) as error:
+        raise Outage from error
+    try:
+        session = AsyncSession(connection, sync_session_class=_GuardedSession, **_session_options())
+        guard = session.sync_session.guard = await connection.run_sync(_Guard, store, timeout)  # type: ignore[attr-defined]
+        try:
+            yield session
+            await session.run_sync(guard.commit)
+        except Exception as error:
+            guard.explain(error)
+            raise
+        finally:
+            await session.run_sync(guard.end)
+    finally:
+        await connection.close()
+
+
+def blameless(store: Store, error: Exception) -> Exception:
+    """What the failure of our own transaction means for a delivery."""
+    raced = isinstance(error, sa.exc.IntegrityError) or store.fault(error) is Fault.CONFLICT
+    return Conflict() if raced else Outage()
