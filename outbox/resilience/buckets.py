@@ -1,28 +1,16 @@
 """Token buckets, in memory and in the database. Tokens may be owed: the debt is the line of waiters."""
 
-import contextlib
 import time
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
-LIMITS = sa.Table(
-    "sagabox_limits",
-    sa.MetaData(),
-    sa.Column("name", sa.String(255), primary_key=True),
-    sa.Column("tokens", sa.Double()),
-    sa.Column("counted_at", sa.Double()),
-    sa.Column("version", sa.BigInteger()),
-)
+from outbox.store.dialects import Dialect
+from outbox.store.statements import Statement
+from outbox.tables import table
 
-_MYSQL_NOW = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6"
-_NOW = {
-    "postgresql": "CAST(EXTRACT(EPOCH FROM clock_timestamp()) AS float8)",
-    "sqlite": "(julianday('now') - 2440587.5) * 86400.0",
-    "mysql": _MYSQL_NOW,
-    "mariadb": _MYSQL_NOW,
-}
+limits = table("limits", name=sa.Text, tokens=sa.Double, counted_at=sa.Double, version=sa.BigInteger)
 
 
 class Reservation(NamedTuple):
@@ -58,29 +46,35 @@ class LocalBucket:
         return Reservation(wait <= patience, now + wait)
 
 
-def reserve_shared(
-    connection: sa.Connection, name: str, bucket: Bucket, count: int, patience: float
-) -> Reservation:
-    """Compare and swap, each statement committed alone, so that a paused worker holds no lock."""
-    connection.execution_options(isolation_level="AUTOCOMMIT")
-    now: sa.ColumnElement[Any] = sa.literal_column(_NOW[connection.dialect.name], sa.Double)
-    mine = LIMITS.c.name == name
-    read = sa.select(LIMITS.c.tokens, LIMITS.c.counted_at, LIMITS.c.version, now).where(mine)
+def reserve_shared(engine: sa.Engine, name: str, bucket: Bucket, count: int, patience: float) -> Reservation:
+    """Compare and swap. On an autocommit engine a paused worker then holds no lock."""
     while True:
-        with connection.begin():
-            row = connection.execute(read).first()
+        with engine.begin() as connection:
+            row = _read(connection, bucket=name).first()
             read_at = time.monotonic()
-        if row is None:
-            with contextlib.suppress(sa.exc.IntegrityError), connection.begin():
-                connection.execute(
-                    LIMITS.insert().values(name=name, tokens=bucket.burst, counted_at=now, version=0)
-                )
-            continue
-        tokens, counted_at, version, clock = row
-        left, wait = bucket.draw(tokens, clock - counted_at, count)
-        if wait > patience:
-            return Reservation(False, read_at + wait)
-        swap = LIMITS.update().where(mine, LIMITS.c.version == version)
-        with connection.begin():
-            if connection.execute(swap.values(tokens=left, counted_at=clock, version=version + 1)).rowcount:
+            if row is None:
+                _create(connection, name=name, tokens=bucket.burst)
+                continue
+            tokens, counted_at, version, now = tuple(row)
+            left, wait = bucket.draw(tokens, now - counted_at, count)
+            if wait > patience:
+                return Reservation(False, read_at + wait)
+            if _swap(connection, bucket=name, seen=version, tokens=left, counted_at=now).rowcount:
                 return Reservation(True, read_at + wait)
+
+
+@Statement
+def _read(dialect: Dialect) -> sa.Executable:
+    columns = limits.c.tokens, limits.c.counted_at, limits.c.version, dialect.now
+    return sa.select(*columns).where(limits.c.name == sa.bindparam("bucket"))
+
+
+@Statement
+def _create(dialect: Dialect) -> sa.Executable:
+    return dialect.insert_missing(limits).values(counted_at=dialect.now, version=0)
+
+
+@Statement
+def _swap(dialect: Dialect) -> sa.Executable:
+    unchanged = limits.c.name == sa.bindparam("bucket"), limits.c.version == sa.bindparam("seen")
+    return limits.update().where(*unchanged).values(version=limits.c.version + 1)

@@ -10,7 +10,7 @@ Make one `Gate` when the handler, step or broker is declared; nonsense raises th
 
 For each attempt, on the event loop, before taking a thread or a transaction and before the timeout starts:
 
-    async with gate.admit(len(batch), attempt=n, timeout=seconds, database=engine) as admission:
+    async with gate.admit(len(batch), attempt=n, timeout=seconds, database=database.store) as admission:
         ...   # Run it. A thread needs `contextvars.copy_context()`.
 
 Entering waits in order of arrival and is safe to cancel, so cancel it on shutdown. If the wait would be long
@@ -35,12 +35,13 @@ from typing import Any, Self
 import sqlalchemy as sa
 
 from outbox.durations import Duration
+from outbox.errors import SchemaError
 from outbox.resilience.calls import Call, Guard, finish, is_async
 from outbox.resilience.errors import RateLimited, Refused
 from outbox.resilience.events import log
 from outbox.resilience.placement import Role, check_placement, refuse_fake_success
 from outbox.resilience.policy import Policy, as_timeout
-from outbox.resilience.rate_limit import HOST, Database, Host, RateLimit
+from outbox.resilience.rate_limit import HOST, Host, RateLimit
 from outbox.resilience.retry import BUDGET, Retry, durable_budget
 from outbox.resilience.slots import Slots
 from outbox.resilience.timeout import ABANDONED, DEADLINE, Timeout, nearer_deadline
@@ -92,7 +93,7 @@ class Gate:
         *,
         attempt: int = 1,
         timeout: float | None = None,
-        database: Database | None = None,
+        database: sa.Engine | None = None,
     ) -> "Admission":
         return Admission(self, count, attempt, timeout or self.timeout, database)
 
@@ -109,7 +110,7 @@ class Gate:
 
         return awaitable if is_async(self.function) else stand_in
 
-    async def _pass(self, count: int, database: Database | None, *, blocking: bool) -> int:
+    async def _pass(self, count: int, database: sa.Engine | None, *, blocking: bool) -> int:
         """Take a slot, the breaker's leave and the tokens. Returns the breaker's era."""
         call, arrived = Call(self.name, blocking, None, (), {}), time.monotonic()
         bulkhead, breaker, limit = self.policy.bulkhead, self._breaker, self.policy.rate_limit
@@ -157,7 +158,7 @@ class Gate:
         return _HANDLER_PATIENCE if self.role == "handler" else math.inf
 
     async def _take(
-        self, limit: RateLimit, call: Call, count: int, patience: float, database: Database | None
+        self, limit: RateLimit, call: Call, count: int, patience: float, database: sa.Engine | None
     ) -> None:
         try:
             await limit._take(call, count, patience, Host(database, False), self._line.waiting)
@@ -167,7 +168,7 @@ class Gate:
             delay = max(refusal.delay, min(self._next_turn - now, _FURTHEST_TURN))
             self._next_turn = now + delay + count / limit.per_second
             raise RateLimited(delay, refusal.reason) from None
-        except sa.exc.SQLAlchemyError as error:
+        except (sa.exc.SQLAlchemyError, SchemaError) as error:
             reason = f"The shared rate limit {limit.shared!r} cannot be read ({type(error).__name__})."
             log.warning("%s", reason)
             raise Refused(1, reason) from error
@@ -177,7 +178,7 @@ class Admission:
     """One attempt's way through a gate."""
 
     def __init__(
-        self, gate: Gate, count: int, attempt: int, timeout: float | None, database: Database | None
+        self, gate: Gate, count: int, attempt: int, timeout: float | None, database: sa.Engine | None
     ) -> None:
         self._gate, self._count, self._attempt = gate, count, attempt
         self._timeout, self._database = timeout, database

@@ -6,8 +6,8 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
-from sqlalchemy.ext.asyncio import AsyncEngine
 
+from outbox.database import Database, DatabaseLike
 from outbox.durations import LONGEST, Duration, seconds
 from outbox.errors import ConfigurationError, UsageError
 from outbox.resilience.buckets import Bucket, LocalBucket, Reservation, reserve_shared
@@ -18,14 +18,12 @@ from outbox.resilience.options import whole_number
 from outbox.resilience.slots import Slots
 from outbox.resilience.timeout import bounded
 
-Database = sa.Engine | AsyncEngine
-
 _TICK = 0.05
 """Sleeps and round trips are not exact, so a fast limit deals in this many seconds' worth of tokens."""
 
 
 class Host(NamedTuple):
-    database: Database | None
+    database: sa.Engine | None
     in_transaction: bool
 
 
@@ -47,7 +45,7 @@ class RateLimit(Guard):
         per: Duration = 1,
         burst: int | None = None,
         shared: str | None = None,
-        database: Database | None = None,
+        database: DatabaseLike | None = None,
         wait: Duration = 60,
         name: str | None = None,
     ) -> None:
@@ -69,13 +67,9 @@ class RateLimit(Guard):
             )
         if database is not None and shared is None:
             raise ConfigurationError("RateLimit's database is for a shared limit. Add shared='a-name'.")
-        if not isinstance(database, Database | None):
-            raise ConfigurationError(
-                f"RateLimit's database must be an Engine or an AsyncEngine; got a {type(database).__name__}."
-            )
         self.shared = shared
         self.name = name or shared
-        self._database = database
+        self._database = None if database is None else Database(database)
         self._bucket = Bucket(self.per_second, self.burst)
         self._local = LocalBucket(self._bucket)
         self._line = Slots(1)
@@ -124,7 +118,7 @@ class RateLimit(Guard):
     async def _reserve_shared(
         self, call: Call, name: str, count: int, patience: float, host: Host | None
     ) -> Reservation:
-        database = self._database or (host and host.database)
+        database = self._database.store if self._database else host and host.database
         if not database:
             raise ConfigurationError(
                 f"The shared rate limit {name!r} has no database outside a handler or step. "
@@ -135,20 +129,7 @@ class RateLimit(Guard):
                 f"SQLite has one writer, so the shared rate limit {name!r} would wait for the very "
                 "transaction that called it. Pass the limit as policy= on the handler or step."
             )
-        if isinstance(database, AsyncEngine):
-            if call.blocking:
-                raise ConfigurationError(
-                    f"{call.name} is a `def`, and cannot reach the shared rate limit {name!r} through an "
-                    "AsyncEngine. Pass database= a plain Engine to RateLimit."
-                )
-            async with database.connect() as connection:
-                return await connection.run_sync(reserve_shared, name, self._bucket, count, patience)
-
-        def reserve() -> Reservation:
-            with database.connect() as connection:
-                return reserve_shared(connection, name, self._bucket, count, patience)
-
-        return await call.offload(reserve)
+        return await call.offload(lambda: reserve_shared(database, name, self._bucket, count, patience))
 
     def _refusal(self, call: Call, wait: float) -> RateLimited:
         name, wait = self.name or call.name, min(max(0.0, wait), LONGEST)
@@ -156,5 +137,5 @@ class RateLimit(Guard):
         return RateLimited(wait, f"The rate limit of {name} has no token for another {wait:.3g} s.")
 
 
-def _one_sqlite_file(one: Database, other: Database) -> bool:
+def _one_sqlite_file(one: sa.Engine, other: sa.Engine) -> bool:
     return one.dialect.name == other.dialect.name == "sqlite" and one.url.database == other.url.database

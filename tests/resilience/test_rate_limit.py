@@ -82,16 +82,16 @@ def test_the_shared_bucket_refills_on_the_databases_clock(engine, monkeypatch):
     assert_never_ahead(times, started, rate=100, burst=2)
 
 
-def test_names_are_exact(engine):
+def test_names_are_exact(url):
     for name in ("api", "API", "api ", "'; --🙂"):
-        take = RateLimit(1, per="1d", shared=name, database=engine)(Flaky(0))
+        take = RateLimit(1, per="1d", shared=name, database=url)(Flaky(0))
         assert take() == "ok"
         with pytest.raises(RateLimited):
             take()
 
 
 @pytest.mark.anyio
-async def test_one_round_trip_serves_many_waiters_through_an_async_engine(url):
+async def test_one_round_trip_serves_many_waiters(url):
     engine = create_async_engine(with_driver(url, ASYNC_DRIVERS))
 
     @RateLimit(1000, shared="api", database=engine)
