@@ -1,6 +1,5 @@
 """Broker adapters, chosen by URL. A client library is imported only when its adapter is asked for."""
 
-from collections.abc import Callable
 from importlib import import_module
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
@@ -10,10 +9,22 @@ from outbox.errors import ConfigurationError
 from relay.brokers.urls import scheme_of
 
 if TYPE_CHECKING:
+    from relay.brokers.kafka import KafkaBroker
+    from relay.brokers.nats import NatsBroker
+    from relay.brokers.rabbitmq import RabbitMQBroker
     from relay.brokers.redis import RedisBroker
+    from relay.brokers.sns import SnsBroker
+    from relay.brokers.sqs import SqsBroker
+    from relay.brokers.webhook import WebhookBroker
 
 __all__ = [
+    "KafkaBroker",
+    "NatsBroker",
+    "RabbitMQBroker",
     "RedisBroker",
+    "SnsBroker",
+    "SqsBroker",
+    "WebhookBroker",
     "from_url",
 ]
 
@@ -35,7 +46,6 @@ _SCHEMES = {scheme: name for name, (_, _, schemes) in _ADAPTERS.items() for sche
 def from_url(url: str) -> Broker:
     """Make the adapter that the URL's scheme names. This opens no connection."""
     scheme = scheme_of(url)
-    make: Callable[[str], Broker]
     if scheme in _SCHEMES:
         make = __getattr__(_SCHEMES[scheme])
     else:
@@ -47,7 +57,8 @@ def from_url(url: str) -> Broker:
                 "use the database as the broker."
             )
         make = plugins[scheme].load()
-    return make(scheme + url.strip()[len(scheme) :])
+    broker: Broker = make(scheme + url.strip()[len(scheme) :])
+    return broker
 
 
 def __getattr__(name: str) -> Any:

@@ -74,9 +74,8 @@ class Options:
         self._known += names
         return {name: self._given.pop(name) for name in names if name in self._given}
 
-    def rest(self) -> dict[str, str]:
-        rest, self._given = self._given, {}
-        return rest
+    def dotted(self) -> dict[str, str]:
+        return self.among([name for name in self._given if "." in name])
 
     def refuse_unknown(self) -> None:
         for name in self._given:
@@ -88,7 +87,9 @@ class Options:
 class BrokerUrl:
     """`scheme://user:password@host:port,host:port/path?options`, checked."""
 
-    def __init__(self, url: str, schemes: Collection[str], *, several_hosts: bool = False) -> None:
+    def __init__(
+        self, url: str, schemes: Collection[str], *, several_hosts: bool = False, any_path: bool = False
+    ) -> None:
         self.scheme = scheme_of(url)
         if self.scheme not in schemes:
             raise ConfigurationError(
@@ -98,7 +99,9 @@ class BrokerUrl:
             parts = urlsplit(url.strip())
         except ValueError:
             parts = None  # raised outside the handler, because the ValueError quotes the URL
-        if parts is None or "#" in url or "@" in parts.path or re.search("(^|&)[^=&]*@", parts.query):
+        # An "@" after the host is usually the end of a password that holds "/" or "?".
+        stray_at = parts and (("@" in parts.path and not any_path) or re.search("(^|&)[^=&]*@", parts.query))
+        if parts is None or stray_at or "#" in url:
             raise ConfigurationError(f"The {self.scheme}:// URL cannot be read. {_ESCAPE}")
         credentials, _, hosts = parts.netloc.rpartition("@")
         self.user, _, self.password = map(unquote, credentials.partition(":"))
