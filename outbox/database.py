@@ -34,7 +34,7 @@ def parse_url(text: str | sa.URL) -> sa.URL:
         raise ConfigurationError(f"The database must be an Engine or a URL, {_EXAMPLES}.") from None
 
 
-def detach(pooled: sa.PoolProxiedConnection) -> Any:
+def detach(pooled: Any) -> Any:
     """Take a driver's connection out of its pool for good."""
     driver_connection = pooled.dbapi_connection
     pooled.detach()

@@ -3,7 +3,7 @@
 import asyncio
 import signal
 import threading
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ from outbox.resilience.gate import Gate
 from outbox.resilience.options import whole_number
 from outbox.topics import check_pattern, overlap
 from relay.delivery.housekeeping import Chore, retention
-from relay.delivery.target import DEFAULT_RETRY, LanePlan, Target
+from relay.delivery.target import DEFAULT_RETRY, LanePlan, Middleware, Target
 from relay.routing import BrokerLike, Route, Routing
 from relay.settings import OnDead, Settings, check_group, check_label, dead_holds_key
 from relay.targets.handler import HandlerTarget
@@ -31,7 +31,7 @@ Planner = Callable[[sa.Connection, str], Iterable[LanePlan]]
 
 
 class Relay:
-    """Sends a database's outbox to its brokers, and runs its handlers and sagas. Making one connects nothing."""
+    """Sends an outbox to its brokers, and runs handlers and sagas. Making one opens no connection."""
 
     def __init__(
         self,
@@ -79,6 +79,9 @@ class Relay:
         self.chores: list[Chore] = retention(
             keep_history=self.settings.keep_history, dedupe_for=self.settings.dedupe_for
         )
+        self.middleware: list[Middleware] = []
+        self.sidecars: list[Callable[[Worker], Coroutine[Any, Any, None]]] = []
+        """Each runs beside the lanes until the relay stops."""
         self._worker: Worker | None = None
 
     def handler(

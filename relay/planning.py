@@ -74,5 +74,5 @@ def _refuse_deaf_groups(app: "Relay", groups: Mapping[str, Sequence[str]]) -> No
         if deaf := [pattern for pattern in patterns if pattern not in heard]:
             raise ConfigurationError(
                 f"The group {group!r} would never get {deaf[0]!r}: the broker for that topic only publishes. "
-                f"Route the topic to one that can be read, or to the database with routes={{{deaf[0]!r}: None}}."
+                f"Route it to one that can be read, or to the database with routes={{{deaf[0]!r}: None}}."
             )

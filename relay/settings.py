@@ -39,8 +39,8 @@ class Settings:
             )
         if self.dedupe_for <= self.keep_history:
             raise ConfigurationError(
-                f"dedupe_for ({self.dedupe_for:g} s) must exceed keep_history ({self.keep_history:g} s), or a "
-                "replayed message could be handled twice. Raise the one or lower the other."
+                f"dedupe_for ({self.dedupe_for:g} s) must exceed keep_history ({self.keep_history:g} s), "
+                "or a replayed message could be handled twice. Raise the one or lower the other."
             )
 
     def apply(

@@ -91,7 +91,13 @@ class Worker:
         one_suspect = asyncio.Lock()
         for lane in plan.lanes:
             self.lanes[lane.name] = Lane(
-                lane, store, self.membership, source=plan.service, poll=settings.poll, one_suspect=one_suspect
+                lane,
+                store,
+                self.membership,
+                source=plan.service,
+                poll=settings.poll,
+                one_suspect=one_suspect,
+                middleware=self._app.middleware,
             )
         self.ingests = [
             Ingest(group, link, store, self.membership, room=settings.ingest_limit, hurried=self._until_idle)
@@ -116,6 +122,7 @@ class Worker:
                     self._keep_tally(),
                 ]
                 jobs += [duty.run() for duty in membership.duties]
+                jobs += [sidecar(self) for sidecar in self._app.sidecars]
                 if self._until_idle:
                     jobs.append(self._stop_when_idle())
                 tasks = [group.create_task(job) for job in jobs]

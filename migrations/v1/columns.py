@@ -11,7 +11,7 @@ TABLE_OPTIONS: dict[str, Any] = {"mysql_charset": "utf8mb4", "mariadb_charset": 
 BLOB = sa.LargeBinary().with_variant(mysql.LONGBLOB(), "mysql", "mariadb")
 TEXT = sa.Text().with_variant(mysql.LONGTEXT(), "mysql", "mariadb")
 SERIAL = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
-TIME = sa.Double()
+TIME: sa.Double[float] = sa.Double()
 """Seconds since the epoch, on the database's clock."""
 
 

@@ -35,7 +35,7 @@ def schedule(
 
 @Statement
 def _schedule(sql: Dialect, relative: bool) -> sa.Executable:
-    when = sa.bindparam("when", type_=sa.Double())
+    when: sa.BindParameter[float] = sa.bindparam("when", type_=sa.Double())
     return sa.insert(parked).inline().values(due_at=sql.now + when if relative else when)
 
 

@@ -82,7 +82,7 @@ def park(
 
 
 def make_wait(connection: sa.Connection, claim: Claim, lines: Sequence[Sequence[Stored]]) -> None:
-    """Park the followers of keys that are still running. Each line is due, and returns when its key is free."""
+    """Park the followers of running keys. Each line is due, and returns when its key is free."""
     heads = [Verdict(line[0], State.HELD, True, line[0].attempt, delay=0) for line in lines]
     park(connection, claim, heads, [message for line in lines for message in line[1:]])
 
@@ -127,7 +127,7 @@ def unpark(
     due = _due(connection, in_lane=lane, parts=parts, limit=_RETURN_LIMIT + len(busy)).all()
     returned = Returned(more=len(due) >= _RETURN_LIMIT)
     in_place: list[sa.Row[Any]] = []
-    at_end, swept, next_up, stepped_back = [], [], [], []
+    at_end, swept, next_up, stepped_back = (list[int]() for _ in range(4))
     lines_seen = set()
     for row in due:
         if len(in_place) >= _RETURN_LIMIT or len(swept) >= _SWEEP_LIMIT:

@@ -52,8 +52,10 @@ def read(
             id_, topic, key, body, load_headers(headers) if headers else NO_HEADERS, content_type,
             source if origin is None else origin, created_at, lifetime, attempt, seq, part, crashes,
         )
-        for id_, topic, key, body, headers, content_type, origin, created_at, lifetime, attempt, seq, part, crashes, _, _
-        in rows
+        for (
+            id_, topic, key, body, headers, content_type,
+            origin, created_at, lifetime, attempt, seq, part, crashes, _size, _holder,
+        ) in rows
     ]  # fmt: skip
     if connection.dialect.driver == "psycopg2":
         for message in batch:
@@ -131,7 +133,7 @@ def frontier(connection: sa.Connection, lane: str, above: int) -> tuple[int, fro
 
     None if the database cannot tell.
     """
-    if dialect_of(connection).open_writers(_LANE) is None:
+    if not dialect_of(connection).knows_writers:
         return None
     schema = schema_of(connection)
     table = (
@@ -143,10 +145,8 @@ def frontier(connection: sa.Connection, lane: str, above: int) -> tuple[int, fro
 
 @Statement
 def _frontier(sql: Dialect) -> sa.Executable:
-    return sa.select(
-        _top(_above(_LANE, _ABOVE).order_by(messages.c.seq.desc())),
-        sql.open_writers(sa.bindparam("table", type_=sa.Text())),
-    )
+    highest = _top(_above(_LANE, _ABOVE).order_by(messages.c.seq.desc()))
+    return sa.select(highest, sql.open_writers(sa.bindparam("table", type_=sa.Text())))
 
 
 def _above(lane: sa.ColumnElement[str], floor: sa.ColumnElement[int]) -> sa.Select[Any]:
@@ -171,7 +171,7 @@ def pulse(connection: sa.Connection, floors: Mapping[str, int]) -> list[Pulse]:
 
 @Statement
 def _pulse(sql: Dialect, count: int) -> sa.Executable:
-    floors = {
+    floors: dict[Any, Any] = {
         sa.bindparam(f"lane{n}"): sa.bindparam(f"floor{n}", type_=sa.BigInteger()) for n in range(count)
     }
     due = sa.select(parked.c.due_at).where(parked.c.lane == lanes.c.name, parked.c.due_at.is_not(None))

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Hashable
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 
 from outbox.errors import SchemaError
 from outbox.store.dialects import Dialect, dialect_named
 from outbox.store.dialects.base import Fault, Rows
+
+if TYPE_CHECKING:
+    Result = sa.CursorResult[*tuple[Any, ...]]
 
 SCHEMA_OPTION = "sagabox_schema"
 """The execution option that puts our tables, and only ours, in another schema."""
@@ -23,7 +26,7 @@ def schema_of(connection: sa.Connection | sa.Engine) -> str | None:
     return options.get(SCHEMA_OPTION) or (options.get("schema_translate_map") or {}).get(None)
 
 
-def execute(connection: sa.Connection, statement: sa.Executable, values: Any = None) -> sa.CursorResult[Any]:
+def execute(connection: sa.Connection, statement: sa.Executable, values: Any = None) -> "Result":
     """Every statement on our tables goes through here."""
     schema = connection.get_execution_options().get(SCHEMA_OPTION)
     options = {"schema_translate_map": {None: schema}} if schema else None
@@ -51,7 +54,7 @@ class Statement:
     def __init__(self, build: Callable[..., sa.Executable]) -> None:
         self._build = cache(build)
 
-    def __call__(self, connection: sa.Connection, /, *shape: Hashable, **values: Any) -> sa.CursorResult[Any]:
+    def __call__(self, connection: sa.Connection, /, *shape: Hashable, **values: Any) -> "Result":
         return execute(connection, self._build(dialect_of(connection), *shape), values)
 
 

@@ -67,7 +67,9 @@ def _send(state: InstanceState[Any], draft: Draft, payload: Callable[[], object]
         sessions.add(state.session, entry_for(state.obj(), draft, payload))
 
 
-def _complete(instance: object, session: Session, draft: Draft, payload: Callable[[], object] | None) -> bool:
+def _complete(
+    instance: object, session: Session | None, draft: Draft, payload: Callable[[], object] | None
+) -> bool:
     state = instance_state(instance)
     if state.identity is None or (state.session is not session and state.modified):
         # Expunged with its changes unwritten: the message goes wherever the object goes next.

@@ -97,5 +97,6 @@ def _refuse_bulk_writes(execution: ORMExecuteState) -> None:
         if isinstance(track, Track) and not silenced and any(kinds[event] for event in track.events):
             raise UsageError(
                 f"A bulk statement on {affected.class_.__name__} would skip its tracked events. Change the "
-                f"objects one by one, or add .execution_options({NO_EVENTS_OPTION}=False) if no events are wanted."
+                f"objects one by one, or add .execution_options({NO_EVENTS_OPTION}=False) "
+                "if no events are wanted."
             )

@@ -6,12 +6,12 @@ time, so that only the guilty one is counted again.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 
 from outbox.store import settling
 from outbox.store.rows import BEFORE_ALL, Stored
 from relay.delivery.errors import Split
-from relay.delivery.target import Delivery, Failures
+from relay.delivery.target import Deliver, Delivery, Failures
 from relay.delivery.verdicts import Crashed
 
 MOST_CRASHES = 3
@@ -35,9 +35,7 @@ class CrashWatch:
     def covers(self, batch: Sequence[Stored]) -> bool:
         return any(message.crashes or message.seq <= self._up_to for message in batch)
 
-    async def deliver(
-        self, delivery: Delivery, deliver: Callable[[Delivery], Awaitable[Failures | None]]
-    ) -> Failures | None:
+    async def deliver(self, delivery: Delivery, deliver: Deliver) -> Failures | None:
         async def counted() -> Failures | None:
             await delivery.transact(lambda db: settling.expect_crash(db, delivery.claim, delivery.messages))
             return await deliver(delivery)

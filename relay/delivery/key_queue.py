@@ -44,7 +44,7 @@ class KeyQueue:
         if limit == 1:
             return [ready.popleft()]
         if fits is not None:
-            batch, self.ready = [], deque()
+            batch, self.ready = list[Stored](), deque()
             for message in ready:
                 (batch if len(batch) < limit and fits(message) else self.ready).append(message)
         elif len(ready) <= limit:

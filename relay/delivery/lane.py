@@ -5,7 +5,7 @@ import logging
 import math
 import random
 import time
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from functools import lru_cache
 
 from outbox.outcomes import RetryLater, Unrouted
@@ -20,7 +20,7 @@ from relay.delivery.errors import Conflict, Outage, Split, Unserved, summary
 from relay.delivery.membership import Membership
 from relay.delivery.reader import Reader
 from relay.delivery.store import Store
-from relay.delivery.target import Delivery, Failures, LanePlan, Target
+from relay.delivery.target import Deliver, Delivery, Failures, LanePlan, Middleware, Target
 from relay.delivery.threads import Threads, as_failure
 from relay.delivery.verdicts import judge
 from relay.delivery.window import Window
@@ -54,6 +54,7 @@ class Lane(Duty):
         source: str,
         poll: float,
         one_suspect: asyncio.Lock,
+        middleware: Sequence[Middleware],
     ) -> None:
         super().__init__(plan.name, plan.capabilities or list(plan.targets))
         self.store, self.membership = store, membership
@@ -76,6 +77,9 @@ class Lane(Duty):
         )
         self._threads = Threads(plan.name)
         self._crashes = CrashWatch(one_suspect, 3 * self._page)
+        self._call: Deliver = self._call_target
+        for wrap in middleware:
+            self._call = wrap(self._call)
         self._conflicts: dict[int, int] = {}
         self._failed_alone: dict[int, float] = {}
         self._last_success_started = 0.0
@@ -206,7 +210,7 @@ class Lane(Duty):
         if not self._conclude(delivery, failures) and generation != window.generation:
             window.forget_queued()  # what was put back may no longer be ours
 
-    async def _call(self, delivery: Delivery) -> Failures | None:
+    async def _call_target(self, delivery: Delivery) -> Failures | None:
         if slots := self._narrower.get(delivery.target):
             async with slots:
                 return await delivery.target.deliver(delivery)

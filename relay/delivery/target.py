@@ -125,6 +125,11 @@ class Delivery:
         return result
 
 
+Deliver = Callable[[Delivery], Awaitable[Failures | None]]
+Middleware = Callable[[Deliver], Deliver]
+"""Wraps every delivery of every lane."""
+
+
 async def within(timeout: float | None, work: Awaitable[T]) -> T:
     try:
         async with asyncio.timeout(timeout) as timer:

@@ -69,8 +69,8 @@ def _check_session(name: str, asynchronous: bool, annotation: object) -> None:
     given, other = (AsyncSession, Session) if asynchronous else (Session, AsyncSession)
     if annotation in (other, other.__name__):
         raise ConfigurationError(
-            f"The handler {name} is given a{'n' * asynchronous} {given.__name__}, not a{'n' * (not asynchronous)} "
-            f"{other.__name__}: `def` goes with Session, and `async def` with AsyncSession."
+            f"The handler {name} is given {given.__name__}, not {other.__name__}: "
+            "`def` goes with Session, and `async def` with AsyncSession."
         )
 
 

@@ -31,6 +31,8 @@ class Dialect(ABC):
     """The database's clock, in seconds since the epoch."""
     copies_in_order: ClassVar[bool] = True
     """Whether INSERT ... SELECT within one table numbers the rows as ORDER BY says."""
+    knows_writers: ClassVar[bool] = True
+    """Whether `open_writers` can be trusted."""
 
     # Connections
 
@@ -99,12 +101,9 @@ class Dialect(ABC):
         self, blob: sa.ColumnElement[bytes], part: sa.ColumnElement[bytes]
     ) -> sa.ColumnElement[bool]: ...
 
-    def open_writers(self, table_name: sa.ColumnElement[str]) -> sa.ColumnElement[Any] | None:
-        """Names, joined by spaces, of open transactions that may have drawn from the table's sequence.
-
-        None where the database cannot tell.
-        """
-        return None
+    def open_writers(self, table_name: sa.ColumnElement[str]) -> sa.ColumnElement[Any]:
+        """Names, joined by spaces, of open transactions that may have drawn from the table's sequence."""
+        return sa.literal_column("''")
 
     # Wake-ups
 

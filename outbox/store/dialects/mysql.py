@@ -36,6 +36,7 @@ class MySQL(Dialect):
     name = extra = "mysql"
     driver = "pymysql"
     async_driver = "aiomysql"
+    knows_writers = False
     copies_in_order = False  # MariaDB buffers the rows in a table that packs them by size
     now = sa.literal_column("(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6)", sa.Double())
 

@@ -96,6 +96,3 @@ class SQLite(Dialect):
         self, blob: sa.ColumnElement[bytes], part: sa.ColumnElement[bytes]
     ) -> sa.ColumnElement[bool]:
         return sa.func.instr(blob, part) > 0
-
-    def open_writers(self, table_name: sa.ColumnElement[str]) -> sa.ColumnElement[Any]:
-        return sa.literal_column("''")
