@@ -12,6 +12,10 @@ class Refused(RetryLater):
     """A policy did not let the call start. `delay` says when to ask again."""
 
 
+class Withdrawn(Refused):
+    """The caller stopped wanting the call while it waited: it is shutting down, say, or lost its lease."""
+
+
 class BreakerOpen(Refused):
     """The dependency is failing."""
 

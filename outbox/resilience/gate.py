@@ -13,9 +13,10 @@ For each attempt, on the event loop, before taking a thread or a transaction and
     async with gate.admit(len(batch), attempt=n, timeout=seconds, database=database.store) as admission:
         ...   # Run it. A thread needs `contextvars.copy_context()`.
 
-Entering waits in order of arrival and is safe to cancel, so cancel it on shutdown. If the wait would be long
-it raises `Refused`, a `RetryLater`: nothing ran, and no attempt is spent. Inside, the deadline and the nested
-retry budget are set. What the block raises is the breaker's verdict; see `Admission` to say otherwise.
+Entering waits in order of arrival and is safe to cancel. If the wait would be long it raises `Refused`, a
+`RetryLater`: nothing ran, and no attempt is spent. With `wanted=`, a check that is made during and after the
+wait, it raises the refusal `Withdrawn` once that is false. Inside, the deadline and the nested retry budget
+are set. What the block raises is the breaker's verdict; see `Admission` to say otherwise.
 A plain `with` admits without waiting, for a thread that has no transaction open.
 
 When an attempt fails and no retry follows, `gate.fallback(error)` gives None, or a function to run as you
@@ -24,6 +25,7 @@ would `gate.function`, in a new transaction and with no admission. Its result st
 On a broker the breaker is the lane's own: take `gate.breaker`, which `admit` then leaves alone.
 """
 
+import asyncio
 import inspect
 import math
 import random
@@ -37,7 +39,7 @@ import sqlalchemy as sa
 from outbox.durations import Duration
 from outbox.errors import SchemaError
 from outbox.resilience.calls import Call, Guard, finish, is_async
-from outbox.resilience.errors import RateLimited, Refused
+from outbox.resilience.errors import RateLimited, Refused, Withdrawn
 from outbox.resilience.events import log
 from outbox.resilience.placement import Role, check_placement, refuse_fake_success
 from outbox.resilience.policy import Policy, as_timeout
@@ -55,6 +57,7 @@ _STEP_PATIENCE = 1.0
 """How long a step waits in all: unrelated sagas need its place in the lane."""
 
 _REFUSAL_PACE = 0.01
+_WANTED_POLL = 0.25
 _FURTHEST_TURN = 3600.0
 
 
@@ -94,8 +97,9 @@ class Gate:
         attempt: int = 1,
         timeout: float | None = None,
         database: sa.Engine | None = None,
+        wanted: Callable[[], bool] | None = None,
     ) -> "Admission":
-        return Admission(self, count, attempt, timeout or self.timeout, database)
+        return Admission(self, count, attempt, timeout or self.timeout, database, wanted)
 
     def fallback(self, error: Exception) -> Callable[..., Any] | None:
         """What to run now that attempts are spent, `def` or `async def` as `function` is. It is logged."""
@@ -178,10 +182,16 @@ class Admission:
     """One attempt's way through a gate."""
 
     def __init__(
-        self, gate: Gate, count: int, attempt: int, timeout: float | None, database: sa.Engine | None
+        self,
+        gate: Gate,
+        count: int,
+        attempt: int,
+        timeout: float | None,
+        database: sa.Engine | None,
+        wanted: Callable[[], bool] | None,
     ) -> None:
         self._gate, self._count, self._attempt = gate, count, attempt
-        self._timeout, self._database = timeout, database
+        self._timeout, self._database, self._wanted = timeout, database, wanted
         self._era: int | None = None
         self._threads: list[Future[Any]] = []
 
@@ -201,8 +211,34 @@ class Admission:
 
     async def __aenter__(self) -> Self:
         if self._gate.waits:
-            self._era = await self._gate._pass(self._count, self._database, blocking=False)
+            await self._wait(self._wanted or (lambda: True))
         return self._begin()
+
+    async def _wait(self, wanted: Callable[[], bool]) -> None:
+        loop = asyncio.get_running_loop()
+        next_check: asyncio.TimerHandle
+
+        def check() -> None:
+            nonlocal next_check
+            if wanted():
+                next_check = loop.call_later(_WANTED_POLL, check)
+            else:
+                interrupt.reschedule(loop.time())
+
+        next_check = loop.call_later(_WANTED_POLL, check)
+        try:
+            async with asyncio.timeout(None) as interrupt:
+                self._era = await self._gate._pass(self._count, self._database, blocking=False)
+        except TimeoutError:
+            if not interrupt.expired():
+                raise
+        else:
+            if wanted():
+                return
+            self._release(BaseException())
+        finally:
+            next_check.cancel()
+        raise Withdrawn(0, "It was no longer wanted when its turn came.")
 
     def __enter__(self) -> Self:
         if self._gate.waits:
@@ -223,10 +259,15 @@ class Admission:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
+            self._release(error)
+        finally:
+            token: Any
+            for token in self._tokens:
+                token.var.reset(token)
+
+    def _release(self, error: BaseException | None) -> None:
+        try:
             self.report(error)
         finally:
             if bulkhead := self._gate.policy.bulkhead:
                 bulkhead._leave(self._threads)
-            token: Any
-            for token in self._tokens:
-                token.var.reset(token)

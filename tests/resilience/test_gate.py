@@ -21,6 +21,7 @@ from outbox.resilience import (
     Retry,
     remaining,
 )
+from outbox.resilience.errors import Withdrawn
 from outbox.resilience.gate import Gate
 from tests.resilience.support import Flaky
 
@@ -111,6 +112,19 @@ async def test_an_abandoned_thread_holds_its_slot_and_all_waiters_give_up_togeth
     assert time.monotonic() - started < 10
     thread.set_result(None)
     await through(gate)
+
+
+@pytest.mark.parametrize("pause", [0.01, 4])
+async def test_a_waiter_that_is_no_longer_wanted_is_withdrawn(pause):
+    bulkhead, wanted, dependency = Bulkhead(5), [True], Flaky(0)
+    gate = gate_of(bulkhead, RateLimit(1, per=pause, burst=1))
+    await through(gate)
+    waiters = asyncio.gather(
+        *(through(gate, dependency, wanted=lambda: wanted) for _ in range(3)), return_exceptions=True
+    )
+    wanted.clear()
+    assert {type(result) for result in await waiters} == {Withdrawn}
+    assert (dependency.calls, bulkhead.in_use) == (0, 0)
 
 
 async def test_the_caller_can_overrule_the_verdict():
