@@ -3,10 +3,13 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+from outbox.broker import Consumer
+from outbox.message import Message
 from outbox.outcomes import Reject, RetryLater
 
 T = TypeVar("T")
@@ -63,6 +66,29 @@ class Every:
             return False
         self._next = now + self._interval
         return True
+
+
+class CheckingConsumer(Consumer):
+    """Asks the broker before it reports an empty stream, since `until_idle` takes that report as final.
+
+    Silence alone proves nothing: a client may still be connecting, or the messages on their way.
+    """
+
+    async def receive(self, limit: int, wait: float) -> Sequence[Message[Any]]:
+        deadline = time.monotonic() + wait
+        while not (messages := await self._take(limit, min(1, max(0.01, deadline - time.monotonic())))):
+            if (late := time.monotonic() - deadline) >= 0 and await self._is_drained():
+                break
+            if late > 15:
+                raise ConnectionError("The broker holds messages for this group, but does not send them.")
+        return messages
+
+    @abstractmethod
+    async def _take(self, limit: int, wait: float) -> Sequence[Message[Any]]:
+        """What comes within `wait` seconds. It may return none sooner."""
+
+    @abstractmethod
+    async def _is_drained(self) -> bool: ...
 
 
 class Arrivals(Generic[T]):

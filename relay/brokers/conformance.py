@@ -215,11 +215,11 @@ class BrokerConformance:
 
     def test_a_cancelled_publish_leaves_the_adapter_usable(self, rig: Rig) -> None:
         async def cancel(steps: int) -> None:
-            publishing = asyncio.create_task(rig.publisher.publish([message() for _ in range(3)]))
-            for _ in range(steps):
-                await asyncio.sleep(0)
-            publishing.cancel()
-            await asyncio.wait([publishing])
+            async with asyncio.TaskGroup() as tasks:
+                publishing = tasks.create_task(rig.publisher.publish([message() for _ in range(3)]))
+                for _ in range(steps):
+                    await asyncio.sleep(0)
+                publishing.cancel()
 
         sent = [message() for _ in range(4)]
         for steps, each in zip((1, 2, 4, 8), sent, strict=True):
@@ -250,6 +250,20 @@ class BrokerConformance:
                 assert time.monotonic() - start > 0.25
 
         groups.run(idle())
+
+    def test_an_empty_receive_means_that_nothing_waits(self, groups: Rig) -> None:
+        """`until_idle` relies on it, even right after connecting and for a stream that is new."""
+
+        async def drain() -> None:
+            await groups.reader.subscribe(GROUP, ["#"])
+            await send(groups.publisher, [message()])
+            async with groups.reader.consume(GROUP, ["#"]) as consumer:
+                for topic in ("order.paid", "invoice.paid", "order.sent"):
+                    assert await consumer.receive(10, 0)
+                    await consumer.acknowledge()
+                    await send(groups.publisher, [message(topic)])
+
+        groups.run(drain())
 
     def test_only_unacknowledged_messages_come_again(self, groups: Rig) -> None:
         done, left = [message(key="k") for _ in range(3)], [message(key="k") for _ in range(3)]

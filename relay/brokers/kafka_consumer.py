@@ -6,18 +6,16 @@ predecessor can do is commit an older offset, which repeats messages.
 """
 
 import asyncio
-import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import confluent_kafka
-from confluent_kafka import KafkaError, KafkaException, TopicPartition
+from confluent_kafka import OFFSET_END, KafkaError, KafkaException, TopicPartition
 
-from outbox.broker import Consumer
 from outbox.message import Message
-from relay.brokers.common import Every, log
+from relay.brokers.common import CheckingConsumer, Every, log
 from relay.brokers.envelope import Envelope, text
 from relay.brokers.names import Streams, needs_discovery
 
@@ -34,10 +32,10 @@ _DEFAULTS = {
     "queued.max.messages.kbytes": 16_384,
     "session.timeout.ms": 10_000,  # also how long a commit waits for its coordinator
 }
-_FIXED = {"enable.auto.commit": False, "enable.auto.offset.store": False, "enable.partition.eof": False}
+_FIXED = {"enable.auto.commit": False, "enable.auto.offset.store": False, "enable.partition.eof": True}
 
 
-class KafkaConsumer(Consumer):
+class KafkaConsumer(CheckingConsumer):
     """The client blocks, so every call runs on one thread of its own."""
 
     def __init__(self, config: Mapping[str, Any], streams: Streams, patterns: Sequence[str]) -> None:
@@ -47,15 +45,15 @@ class KafkaConsumer(Consumer):
         self._words: dict[str, str] = {}
         self._committed: dict[tuple[str, int], int] = {}  # negative before a partition's first commit
         self._received: dict[tuple[str, int], int] = {}
+        self._reached: dict[tuple[str, int], int] = {}
         self._discovery = Every(2 if needs_discovery(patterns) else 10)
         self._renewal = Every(3600)
 
-    async def receive(self, limit: int, wait: float) -> Sequence[Message[Any]]:
-        deadline = time.monotonic() + wait
-        while True:
-            messages = await self._call(self._receive, limit, max(0, min(0.5, deadline - time.monotonic())))
-            if messages or time.monotonic() >= deadline:
-                return messages
+    async def _take(self, limit: int, wait: float) -> Sequence[Message[Any]]:
+        return await self._call(self._receive, limit, min(0.5, wait))
+
+    async def _is_drained(self) -> bool:
+        return await self._call(self._has_reached_the_ends)
 
     async def acknowledge(self) -> None:
         received, self._received = self._received, {}
@@ -82,11 +80,20 @@ class KafkaConsumer(Consumer):
         for record in [first, *(self._client.consume(limit - 1, 0) if limit > 1 else ())]:
             if (error := record.error()) is None:
                 messages.append(self._decode(record))
+            elif error.code() == KafkaError._PARTITION_EOF:
+                self._reached[record.topic(), record.partition()] = record.offset()
             elif error.code() == KafkaError._AUTO_OFFSET_RESET:
                 log.error("Kafka deleted messages before the group read them: %s", error.str())
             else:
                 raise KafkaException(error)
         return messages
+
+    def _has_reached_the_ends(self) -> bool:
+        if needs_discovery(self._patterns):
+            self._assign()
+        asked = [TopicPartition(*place, OFFSET_END) for place in self._committed]
+        ends = _checked(self._client.offsets_for_times(asked, TIMEOUT)) if asked else []
+        return all(end.offset <= self._reached.get((end.topic, end.partition), 0) for end in ends)
 
     def _assign(self) -> None:
         if needs_discovery(self._patterns):
@@ -115,7 +122,7 @@ class KafkaConsumer(Consumer):
 
     def _decode(self, record: Any) -> Message[Any]:
         topic, partition, offset, key = record.topic(), record.partition(), record.offset(), record.key()
-        self._received[topic, partition] = offset + 1
+        self._received[topic, partition] = self._reached[topic, partition] = offset + 1
         milliseconds = record.timestamp()[1]
         try:
             headers = {name: text(value) for name, value in record.headers() or ()}

@@ -17,9 +17,8 @@ from typing import Any
 import msgspec
 from nats.aio.msg import Msg
 
-from outbox.broker import Consumer
 from outbox.message import Message
-from relay.brokers.common import Arrivals, Every
+from relay.brokers.common import Arrivals, CheckingConsumer, Every
 from relay.brokers.envelope import Envelope
 from relay.brokers.names import safe_name
 from relay.brokers.nats_link import TIMEOUT, JetStreamError, Link
@@ -73,7 +72,7 @@ class _Reader:
     overdue: float = 0
 
 
-class NatsConsumer(Consumer):
+class NatsConsumer(CheckingConsumer):
     def __init__(
         self,
         link: Link,
@@ -88,18 +87,25 @@ class NatsConsumer(Consumer):
         self._received: dict[str, str] = {}
         link.on_close.add(partial(self._arrivals.fail, ConnectionError("The connection to NATS closed.")))
 
-    async def receive(self, limit: int, wait: float) -> Sequence[Message[Any]]:
-        deadline = time.monotonic() + wait
-        while True:
-            if self._discovery.due():
-                for stream in await self._find_streams() - self._readers.keys():
-                    await self._take_over(stream)
-            if len(self._arrivals) < limit:
-                for reader in self._readers.values():
-                    await self._pull(reader, limit)
-            arrived = await self._arrivals.take(limit, min(1, deadline - time.monotonic()))
-            if arrived or time.monotonic() >= deadline:
-                return [self._decode(*each) for each in arrived]
+    async def _take(self, limit: int, wait: float) -> Sequence[Message[Any]]:
+        if self._discovery.due():
+            await self._take_over_new_streams()
+        if len(self._arrivals) < limit:
+            for reader in self._readers.values():
+                await self._pull(reader, limit)
+        return [self._decode(*each) for each in await self._arrivals.take(limit, wait)]
+
+    async def _is_drained(self) -> bool:
+        await self._take_over_new_streams()
+        for reader in self._readers.values():
+            info = await self._link.api(f"CONSUMER.INFO.{reader.consumer}")
+            if info["num_pending"] or info["delivered"]["consumer_seq"] > reader.delivered:
+                return False
+        return not self._arrivals
+
+    async def _take_over_new_streams(self) -> None:
+        for stream in await self._find_streams() - self._readers.keys():
+            await self._take_over(stream)
 
     async def acknowledge(self) -> None:
         received, self._received = self._received, {}

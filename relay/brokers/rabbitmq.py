@@ -24,7 +24,7 @@ from outbox.errors import ConfigurationError
 from outbox.message import Message, new_id
 from outbox.outcomes import Reject, Unrouted
 from outbox.topics import stream_of
-from relay.brokers.common import Arrivals, too_large, with_outages
+from relay.brokers.common import Arrivals, CheckingConsumer, too_large, with_outages
 from relay.brokers.envelope import Envelope, text
 from relay.brokers.names import Streams, digest, needs_discovery, safe_name
 from relay.brokers.urls import BrokerUrl, tls_context
@@ -241,7 +241,7 @@ class RabbitMQBroker(Broker):
             return await aiormq.connect(self._url, **self._client_options)
 
 
-class _RabbitConsumer(Consumer):
+class _RabbitConsumer(CheckingConsumer):
     """Waits until the queue has no other consumer, so that what a predecessor held is back at its head.
 
     The server drops a paused predecessor when its heartbeats stop.
@@ -255,16 +255,20 @@ class _RabbitConsumer(Consumer):
         self._tag: str | None = None
         self._last = 0
 
-    async def receive(self, limit: int, wait: float) -> Sequence[Message[Any]]:
-        deadline = time.monotonic() + wait
-        while True:
-            await self._attach()
-            deliveries = await self._arrivals.take(limit, min(0.25, deadline - time.monotonic()))
-            if deliveries or time.monotonic() >= deadline:
-                break
+    async def _take(self, limit: int, wait: float) -> Sequence[Message[Any]]:
+        await self._attach()
+        deliveries = await self._arrivals.take(limit, min(0.25, wait))
         if deliveries:
             self._last = deliveries[-1].delivery_tag or 0
         return [self._decode(delivery) for delivery in deliveries]
+
+    async def _is_drained(self) -> bool:
+        if not self._tag:
+            return True  # nothing is ours to take while a predecessor holds the queue
+        ready = (await self._channel.queue_declare(self._queue, passive=True)).message_count
+        # The count leaves out what is being delivered. That comes ahead of a second answer.
+        await self._channel.queue_declare(self._queue, passive=True)
+        return not ready and not self._arrivals
 
     async def acknowledge(self) -> None:
         await self._channel.basic_ack(self._last, multiple=True)
@@ -332,4 +336,5 @@ def _refusal(message: Message[Any], error: Exception) -> Reject:
 async def _close(connection: AbstractConnection) -> None:
     with suppress(Exception):  # it is being thrown away, and may be dead already
         async with asyncio.timeout(2):
-            await connection.close()
+            # Other callers get this error. By default they would get CancelledError.
+            await connection.close(ConnectionError("The connection to RabbitMQ was closed."))

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -21,7 +20,7 @@ from outbox.message import Message
 from outbox.outcomes import RetryLater
 from outbox.topics import stream_of
 from relay.brokers import redis_scripts
-from relay.brokers.common import Every, chunks, log, too_large, with_outages
+from relay.brokers.common import CheckingConsumer, Every, chunks, log, too_large, with_outages
 from relay.brokers.envelope import Envelope, text
 from relay.brokers.names import Streams, needs_discovery
 from relay.brokers.urls import BrokerUrl
@@ -211,7 +210,7 @@ class RedisBroker(Broker):
                     log.warning("The Redis stream %r was not trimmed: %s", stream, error)
 
 
-class _RedisConsumer(Consumer):
+class _RedisConsumer(CheckingConsumer):
     """Trusts newly read entries only if nothing else is pending, since a predecessor may take some too."""
 
     def __init__(self, broker: RedisBroker, group: str, patterns: Sequence[str]) -> None:
@@ -223,22 +222,23 @@ class _RedisConsumer(Consumer):
         self._waiting: list[Entry] = []
         self._received: dict[str, list[bytes]] = defaultdict(list)
 
-    async def receive(self, limit: int, wait: float) -> Sequence[Message[Any]]:
-        deadline = time.monotonic() + wait
-        while True:
-            if not self._waiting:
-                self._waiting = await self._fetch(limit, deadline - time.monotonic())
-            entries, self._waiting = self._waiting[:limit], self._waiting[limit:]
-            messages = []
-            for stream, entry_id, fields in entries:
-                if fields:
-                    self._received[stream].append(entry_id)
-                    messages.append(_decode(stream, self._words[stream], entry_id.decode(), fields))
-                else:
-                    log.error("Entry %s of %r was deleted before %r got it", entry_id, stream, self._group)
-                    await self._client.xack(stream, self._group, entry_id)
-            if messages or (not entries and time.monotonic() >= deadline):
-                return messages
+    async def _take(self, limit: int, wait: float) -> Sequence[Message[Any]]:
+        if not self._waiting:
+            self._waiting = await self._fetch(limit, wait)
+        entries, self._waiting = self._waiting[:limit], self._waiting[limit:]
+        messages = []
+        for stream, entry_id, fields in entries:
+            if fields:
+                self._received[stream].append(entry_id)
+                messages.append(_decode(stream, self._words[stream], entry_id.decode(), fields))
+            else:
+                log.error("Entry %s of %r was deleted before %r got it", entry_id, stream, self._group)
+                await self._client.xack(stream, self._group, entry_id)
+                self._recovering = True
+        return messages
+
+    async def _is_drained(self) -> bool:
+        return not self._recovering and not await self._join_new_streams()
 
     async def acknowledge(self) -> None:
         received, self._received = self._received, defaultdict(list)
@@ -246,14 +246,20 @@ class _RedisConsumer(Consumer):
             await self._client.xack(stream, self._group, *ids)
         await self._broker._trim(received)
 
+    async def _join_new_streams(self) -> bool:
+        discovered = await self._broker._discover(self._patterns, scan=self._scan.due())
+        needed = self._broker._streams.needed(self._patterns, discovered)
+        new = needed.keys() - self._words.keys()
+        await self._broker._join(self._group, new)
+        self._words |= needed
+        return bool(new)
+
     async def _fetch(self, limit: int, wait: float) -> list[Entry]:
         if self._discovery.due():
-            discovered = await self._broker._discover(self._patterns, scan=self._scan.due())
-            needed = self._broker._streams.needed(self._patterns, discovered)
-            await self._broker._join(self._group, needed.keys() - self._words.keys())
-            self._words |= needed
+            await self._join_new_streams()
         wait = min(wait, self._longest_block)
         if not self._words:
+            self._recovering = False
             await asyncio.sleep(wait)
             return []
         if self._recovering and (entries := await self._read("0", limit)):

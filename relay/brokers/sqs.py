@@ -14,7 +14,7 @@ from outbox.broker import Consumer
 from outbox.errors import ConfigurationError
 from outbox.message import Message
 from relay.brokers.aws import AwsBroker, decode
-from relay.brokers.common import Every
+from relay.brokers.common import CheckingConsumer, Every
 from relay.brokers.names import needs_discovery, safe_name
 
 _OWNER_TAG = "sagabox-group"
@@ -117,7 +117,7 @@ class SqsBroker(AwsBroker):
         return self._client.send_message_batch(QueueUrl=destination, Entries=entries)
 
 
-class _SqsConsumer(Consumer):
+class _SqsConsumer(CheckingConsumer):
     """A FIFO queue withholds a key while any of its messages is in flight, so a takeover keeps order."""
 
     def __init__(self, broker: SqsBroker, group: str, patterns: Sequence[str]) -> None:
@@ -125,18 +125,25 @@ class _SqsConsumer(Consumer):
         self._words: dict[str, str] = {}
         self._discovery = Every(5)
         self._polls: dict[str, asyncio.Task[list[Any]]] = {}
+        self._quiet: set[str] = set()
         self._waiting: list[tuple[str, Any]] = []
         self._received: list[tuple[str, Any]] = []
 
-    async def receive(self, limit: int, wait: float) -> Sequence[Message[Any]]:
-        deadline = time.monotonic() + wait
-        while not self._waiting:
-            await self._poll(limit, max(0, deadline - time.monotonic()))
-            if time.monotonic() >= deadline:
-                break
+    async def _take(self, limit: int, wait: float) -> Sequence[Message[Any]]:
+        if not self._waiting:
+            await self._poll(limit, wait)
         taken, self._waiting = self._waiting[:limit], self._waiting[limit:]
         self._received += taken
+        if taken:
+            self._quiet.clear()
         return [decode(message, self._words[queue]) for queue, message in taken]
+
+    async def _is_drained(self) -> bool:
+        """Whether each queue's latest poll came back empty, since this was last true."""
+        if self._words.keys() - self._quiet or await self._claim_new_queues():
+            return False
+        self._quiet.clear()
+        return True
 
     async def acknowledge(self) -> None:
         received, self._received = self._received, []
@@ -154,19 +161,25 @@ class _SqsConsumer(Consumer):
                 release = self._client.change_message_visibility_batch
                 await self._for_each(self._received + self._waiting, release, {"VisibilityTimeout": 0})
 
+    async def _claim_new_queues(self) -> bool:
+        queues = await self._broker._queues(self._patterns)
+        new = queues.keys() - self._words.keys()
+        for queue in new:
+            await self._broker._call(self._broker._claim, queue, self._group)
+        self._words |= queues
+        return bool(new)
+
     async def _poll(self, limit: int, wait: float) -> None:
         if self._discovery.due():
-            for queue, word in (await self._broker._queues(self._patterns)).items():
-                if queue not in self._words:
-                    await self._broker._call(self._broker._claim, queue, self._group)
-                    self._words[queue] = word
+            await self._claim_new_queues()
         for queue in self._words.keys() - self._polls.keys():
             self._polls[queue] = asyncio.create_task(self._broker._call(self._fetch, queue, limit))
         if not self._polls:
-            await asyncio.sleep(min(wait, 1))
+            await asyncio.sleep(wait)
             return
         await asyncio.wait(self._polls.values(), timeout=wait, return_when=asyncio.FIRST_COMPLETED)
         for queue in [queue for queue, poll in self._polls.items() if poll.done()]:
+            self._quiet.add(queue)
             self._waiting += [(queue, message) for message in self._polls.pop(queue).result()]
 
     def _fetch(self, queue: str, limit: int) -> list[Any]:
@@ -176,7 +189,7 @@ class _SqsConsumer(Consumer):
             page = self._client.receive_message(
                 QueueUrl=queue,
                 MaxNumberOfMessages=10,
-                WaitTimeSeconds=0 if messages else 2,  # short enough for a prompt shutdown
+                WaitTimeSeconds=0 if messages else 1,  # short enough for a prompt shutdown
                 VisibilityTimeout=self._broker._visibility,
                 MessageAttributeNames=["All"],
                 MessageSystemAttributeNames=["MessageGroupId", "SentTimestamp"],
