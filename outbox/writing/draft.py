@@ -16,8 +16,8 @@ from outbox.store.appending import append, schedule
 from outbox.store.rows import OUTBOX, dump_headers, partition
 from outbox.topics import check_topic
 
-header_sources: list[Callable[[], Mapping[str, str]]] = []
-"""Each adds headers to every message, such as the current trace's."""
+header_sources: list[Callable[[Mapping[str, Any], Mapping[str, str]], Mapping[str, str]]] = []
+"""Each is given a new message's row and headers, and returns more headers, such as the current trace's."""
 
 _check_topic = lru_cache(maxsize=4096)(check_topic)
 
@@ -42,8 +42,6 @@ class Draft:
     ) -> None:
         if headers is not None:
             headers = check_headers(headers)
-        for source in header_sources:
-            headers = {**source(), **(headers or {})}
         self.max_size = max_size
         self.delay = self.at = lifetime = None
         if delay is not None or at is not None or expires is not None:
@@ -53,12 +51,16 @@ class Draft:
             "id": new_id() if id is None else check_name(id, "id"),
             "topic": str.__str__(_check_topic(topic)) if isinstance(topic, str) else check_topic(topic),
             "key": None if key is None else check_name(key, "key"),
-            "headers": dump_headers(headers),
+            "headers": None,
             "lifetime": lifetime,
             "body": None,
             "content_type": None,
             "part": None,
         }
+        for source in header_sources:
+            headers = {**source(self.row, headers or {}), **(headers or {})}
+        if headers:
+            self.row["headers"] = dump_headers(headers)
 
     @property
     def id(self) -> str:

@@ -10,6 +10,7 @@ from functools import lru_cache
 
 from outbox.outcomes import RetryLater, Unrouted
 from outbox.resilience import Breaker
+from outbox.resilience.errors import Withdrawn
 from outbox.store.rows import PARTITIONS, Stored
 from outbox.store.settling import Claim, Fenced
 from outbox.topics import matches
@@ -170,7 +171,20 @@ class Lane(Duty):
                 queue.release(keys - {message.key for message in batch})
         if queue:
             window.to_run.set()
-        return Delivery(batch, target, self.claim, self.store, self._threads) if batch else None
+        return (
+            Delivery(batch, target, self.claim, self.store, self._threads, self._may_start) if batch else None
+        )
+
+    def _may_start(self, delivery: Delivery) -> bool:
+        if self.paused or time.monotonic() >= self.membership.valid_until:
+            return False
+        now, epochs = self.store.now(), self.claim.epochs
+        return all(
+            m.part in self.serving
+            and epochs.get(m.part) == delivery.claim.epochs.get(m.part)
+            and (m.lifetime is None or m.timestamp + m.lifetime > now)
+            for m in delivery.messages
+        )
 
     async def _deliver(self, delivery: Delivery) -> None:
         window, generation = self.window, self.window.generation
@@ -198,7 +212,7 @@ class Lane(Duty):
         if error is not None and len(delivery.settled) < len(delivery.messages):
             failures = self._blame(delivery, error)
             if failures is None:
-                if isinstance(error, Fenced) or generation != window.generation:
+                if isinstance(error, Fenced | Withdrawn) or generation != window.generation:
                     window.forget_queued()
                     self.membership.doubt()
                 elif isinstance(error, Conflict):
@@ -225,7 +239,7 @@ class Lane(Duty):
                     "%s cannot deliver, and keeps its messages until it can: %s", self.name, self.trouble
                 )
                 self.membership.announce()
-        elif isinstance(error, Split | Fenced):
+        elif isinstance(error, Split | Fenced | Withdrawn):
             self._breaker.abandoned()
         else:
             self._breaker.succeeded()
@@ -238,7 +252,7 @@ class Lane(Duty):
     def _blame(self, delivery: Delivery, error: Exception) -> Failures | None:
         """The failures that an exception amounts to, or None if the batch should simply go again."""
         batch, seq = delivery.messages, delivery.messages[0].seq
-        if isinstance(error, Fenced | Split):
+        if isinstance(error, Fenced | Split | Withdrawn):
             return None
         if isinstance(error, Unserved) and self.membership.step_aside(self.name, error.need):
             error = RetryLater(0.5, "Left for a relay that has the code for it.")

@@ -73,10 +73,15 @@ class Delivery:
     claim: Claim
     store: Store
     threads: Threads
+    may_start: Callable[["Delivery"], bool]
     started: float = field(default_factory=time.monotonic)
     settled: Sequence[Stored] = ()
     """The messages whose removal the target has committed."""
     _settling: Sequence[Stored] = ()
+
+    def wanted(self) -> bool:
+        """Whether a delivery that had to wait at a gate should still start."""
+        return self.may_start(self)
 
     async def on_thread(
         self, work: Callable[[], T], *, timeout: float | None, ended: "Future[Any] | None" = None

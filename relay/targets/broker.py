@@ -28,7 +28,8 @@ class BrokerTarget(Target):
             if not link.is_ready:
                 await link.ready()
             if self._gate.waits:
-                async with self._gate.admit(len(batch), database=delivery.store.database.store):
+                database = delivery.store.database.store
+                async with self._gate.admit(len(batch), database=database, wanted=delivery.wanted):
                     failures = await within(link.timeout, link.broker.publish(batch[:]))
             else:
                 failures = await within(link.timeout, link.broker.publish(batch[:]))

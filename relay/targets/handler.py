@@ -29,7 +29,7 @@ class HandlerTarget(Target):
         database = delivery.store.database.store
         try:
             async with self._gate.admit(
-                count, attempt=attempt, timeout=self._timeout, database=database
+                count, attempt=attempt, timeout=self._timeout, database=database, wanted=delivery.wanted
             ) as entry:
                 try:
                     await self._run(self._gate.function, argument, delivery, entry)

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from tests.support.servers import server_url, unique_name
 
 DRIVERS = {"sqlite": "pysqlite", "postgresql": "psycopg", "mysql": "pymysql"}
-ASYNC_DRIVERS = {"sqlite": "aiosqlite", "postgresql": "psycopg", "mysql": "aiomysql"}
+ASYNC_DRIVERS = {"sqlite": "aiosqlite", "postgresql": "psycopg", "mysql": "asyncmy"}
 
 
 def with_driver(url, drivers=DRIVERS):

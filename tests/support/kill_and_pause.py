@@ -95,7 +95,11 @@ def _write(engine, seed, count):
             session.execute(counters.update().where(mine).values(written=counters.c.written + 1))
             number = session.scalar(sa.select(counters.c.written).where(mine))
             keep = turn in faults or chance.random() > 0.15
-            payload = {"number": number if keep else -1, "fault": faults.get(turn), "fails": chance.random() < 0.1}
+            payload = {
+                "number": number if keep else -1,
+                "fault": faults.get(turn),
+                "fails": chance.random() < 0.1,
+            }
             publish(session, "ledger.posted", payload, key=name)
             session.commit() if keep else session.rollback()
         time.sleep(0.02)

@@ -35,7 +35,7 @@ def _force_primary_key(delete: _DeleteByKey, compiler: Any, **options: Any) -> s
 class MySQL(Dialect):
     name = extra = "mysql"
     driver = "pymysql"
-    async_driver = "aiomysql"
+    async_driver = "asyncmy"
     knows_writers = False
     copies_in_order = False  # MariaDB buffers the rows in a table that packs them by size
     now = sa.literal_column("(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6)", sa.Double())
