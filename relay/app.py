@@ -5,7 +5,7 @@ import signal
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import sqlalchemy as sa
 
@@ -19,12 +19,16 @@ from outbox.topics import check_pattern, overlap
 from relay.delivery.housekeeping import Chore, retention
 from relay.delivery.target import DEFAULT_RETRY, LanePlan, Middleware, Target
 from relay.routing import BrokerLike, Route, Routing
+from relay.sagas import Participant, command, install
 from relay.settings import OnDead, Settings, check_group, check_label, dead_holds_key
 from relay.targets.handler import HandlerTarget
 from relay.targets.signatures import read_signature
 from relay.worker import Worker
+from saga.program import Program
 
 F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
+R = TypeVar("R")
 
 Planner = Callable[[sa.Connection, str], Iterable[LanePlan]]
 """Called at each start, in a transaction, with the service's name."""
@@ -41,7 +45,7 @@ class Relay:
         broker: BrokerLike = None,
         routes: Mapping[str, BrokerLike | Route] | None = None,
         policy: Guard | None = None,
-        sagas: Iterable[Any] = (),
+        sagas: Iterable[Program[Any]] = (),
         retry: Retry | None = None,
         concurrency: int = 4,
         timeout: Duration = 60,
@@ -53,6 +57,7 @@ class Relay:
         grace: Duration = 20,
         keep_history: Duration = "7d",
         dedupe_for: Duration = "30d",
+        keep_sagas: Duration | None = None,
         ingest_limit: int = 10_000,
         schema: str | None = None,
     ) -> None:
@@ -83,6 +88,7 @@ class Relay:
         self.sidecars: list[Callable[[Worker], Coroutine[Any, Any, None]]] = []
         """Each runs beside the lanes until the relay stops."""
         self._worker: Worker | None = None
+        self.sagas = install(self, sagas, keep_sagas)
 
     def handler(
         self,
@@ -125,6 +131,23 @@ class Relay:
             return function
 
         return register
+
+    def command(
+        self,
+        topic: str,
+        *,
+        group: str | None = None,
+        retry: Retry | None = None,
+        timeout: Duration | None = None,
+        concurrency: int | None = None,
+        policy: Guard | None = None,
+    ) -> Callable[[Callable[P, R]], Participant[P, R]]:
+        """Answer a saga's `Command` with what the decorated function returns. `Reject` refuses it.
+
+        Its writes, the reply and the record that the command has run commit together.
+        """
+        options = {"retry": retry, "timeout": timeout, "concurrency": concurrency, "policy": policy}
+        return command(self, topic, group, options)
 
     def add_target(self, group: str, patterns: Sequence[str], target: Target) -> None:
         if self._worker is not None:
