@@ -110,7 +110,10 @@ def test_the_applications_own_engine_serves_both_kinds_of_handler(url, engine, c
 
 @pytest.mark.parametrize("kind", ["postgres"])
 def test_a_writer_in_another_process_wakes_the_relay_without_polling(url):
-    script = "import sys, outbox, sqlalchemy\nwith sqlalchemy.create_engine(sys.argv[1]).begin() as c: outbox.publish(c, 'a', 1)"
+    script = (
+        "import sys, outbox, sqlalchemy\n"
+        "with sqlalchemy.create_engine(sys.argv[1]).begin() as c: outbox.publish(c, 'a', 1)"
+    )
     with in_background(Relay(url, broker=(broker := Recorder()), poll=3600, lease=3600)):
         subprocess.run([sys.executable, "-c", script, with_driver(url).render_as_string(False)], check=True)
         wait_until(broker.payloads)

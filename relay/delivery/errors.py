@@ -57,7 +57,10 @@ def summary(error: BaseException) -> str:
 def report(error: BaseException) -> str:
     """The summary with its traceback, for a person who must fix the cause."""
     chain: list[BaseException] = [error]
-    while (cause := chain[-1].__cause__) and len(chain) < 3:
+    # A database error's cause is the driver's, which quotes values.
+    while (
+        (cause := chain[-1].__cause__) and len(chain) < 3 and not isinstance(chain[-1], sa.exc.StatementError)
+    ):
         chain.append(cause)
     parts = (summary(each) + "\n" + "".join(traceback.format_tb(each.__traceback__, -12)) for each in chain)
     return storable("Caused by ".join(parts), 8000).rstrip()

@@ -63,7 +63,8 @@ def run(url, folder, *, broker=None, group="ledger", relay_url=None, messages=30
                         assert relay.returncode == -signal.SIGKILL
                         relays[place] = _start(command)
                     elif relay.status() == psutil.STATUS_STOPPED:
-                        if time.monotonic() - paused_at.setdefault(relay, time.monotonic()) > 2 * LEASE:
+                        paused_at.setdefault(relay, time.monotonic())
+                        if time.monotonic() - paused_at[relay] > 2 * LEASE:
                             relay.resume()
                             del paused_at[relay]
             for writer in writers:
