@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 from tests.support.servers import free_port, is_listening, missing, unique_name, wait_until
 
@@ -143,7 +144,7 @@ def mock_kafka():
 def mock_aws(folder):
     """Yield the endpoint of moto, a stand-in for SQS and SNS."""
     port = free_port()
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port]
+    command = [sys.executable, Path(__file__).with_name("moto_server.py"), port]
     environment = {"AWS_EC2_METADATA_DISABLED": "true", **{k.upper(): v for k, v in AWS_LOGIN.items()}}
     with OwnServer(command, port, f"http://127.0.0.1:{port}", folder, environment) as server:
         yield server.url
