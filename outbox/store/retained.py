@@ -1,0 +1,70 @@
+"""Reading the history in order, for replay."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import sqlalchemy as sa
+
+from outbox.message import Message
+from outbox.store import searching
+from outbox.store.history import Outcome, unpack
+from outbox.store.registry import ROUTE_PREFIX
+from outbox.store.rows import OUTBOX
+from outbox.store.statements import execute
+from outbox.tables import history
+
+_STRETCH = 500
+_MESSAGES_AT_ONCE = 1000
+
+
+def load(connection: sa.Connection, ref: int) -> list[Message[Any]]:
+    """One batch, or nothing if retention has just taken it."""
+    packed = execute(connection, sa.select(history.c.messages).where(history.c.ref == ref)).scalar()
+    return unpack(packed) if packed else []
+
+
+def batches(
+    connection: sa.Connection, terms: searching.Terms, *, outcome: Outcome, since: float | None
+) -> Iterator[list[tuple[int, list[Message[Any]]]]]:
+    """The batches that may have fitting messages, oldest first, each with its `ref`, a few at a time.
+
+    Without a lane in `terms`, those that left the outbox. What is recorded after the call is left out.
+    """
+    from_outbox = (history.c.lane == OUTBOX) | history.c.lane.startswith(ROUTE_PREFIX)
+    query = sa.select(history.c.ref, history.c.size).order_by(history.c.ref)
+    query = query.where(history.c.outcome == outcome, *searching.in_history(connection, terms))
+    query = query.where(from_outbox if terms.lane is None else history.c.lane == terms.lane)
+    if since is not None:
+        query = query.where(history.c.at >= since)
+    last = execute(connection, sa.select(sa.func.max(history.c.ref))).scalar() or 0
+    low = _next_ref(connection, 0)
+    while low is not None and low <= last:
+        high = min(low + _STRETCH, last)
+        rows = execute(connection, query.where(history.c.ref.between(low, high))).all()
+        refs, size = [], 0
+        for row in rows:
+            refs.append(row.ref)
+            size += row.size
+            if size >= _MESSAGES_AT_ONCE or row is rows[-1]:
+                yield from _load_many(connection, refs)
+                refs, size = [], 0
+        low = _next_ref(connection, high)
+
+
+def _load_many(connection: sa.Connection, refs: list[int]) -> Iterator[list[tuple[int, list[Message[Any]]]]]:
+    """In pieces of a few megabytes, since a small count of messages can still be large."""
+    sizes = sa.select(history.c.ref, sa.func.length(history.c.messages)).where(history.c.ref.in_(refs))
+    pieces: dict[int, list[int]] = {}
+    total = 0
+    for ref, size in execute(connection, sizes.order_by(history.c.ref)).all():
+        pieces.setdefault(total // 4_000_000, []).append(ref)
+        total += size
+    for piece in pieces.values():
+        query = sa.select(history.c.ref, history.c.messages).where(history.c.ref.in_(piece))
+        yield [(ref, unpack(packed)) for ref, packed in execute(connection, query.order_by(history.c.ref))]
+
+
+def _next_ref(connection: sa.Connection, above: int) -> int | None:
+    query = sa.select(sa.func.min(history.c.ref)).where(history.c.ref > above)
+    found: int | None = execute(connection, query).scalar()
+    return found

@@ -1,0 +1,108 @@
+"""Printing. Whatever passes through here shows as text: no markup is read and no control code is sent."""
+
+import json
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+
+import msgspec
+import typer
+from rich.console import Console, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from relay.cli.common import Refused
+
+# Control codes, line separators, marks that reorder text, and what cannot be encoded.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_PIPE_WIDTH = 10_000
+
+
+def plain(value: object, style: str = "", *, lines: bool = False) -> Text:
+    """Any value as text. With `lines`, its line breaks are kept."""
+
+    def escape(match: re.Match[str]) -> str:
+        return match[0] if lines and match[0] == "\n" else match[0].encode("unicode_escape").decode()
+
+    return Text(_UNSAFE.sub(escape, "" if value is None else str(value)), style)
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Into a pipe or a file, lines are never wrapped or cut."""
+    stream = sys.stderr if stderr else sys.stdout
+    width = None if stream.isatty() else _PIPE_WIDTH
+    return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+
+
+def say(text: object = "", style: str = "", *, stderr: bool = False) -> None:
+    console(stderr=stderr).print(text if isinstance(text, Text) else plain(text, style), soft_wrap=True)
+
+
+def show(renderable: RenderableType) -> None:
+    console().print(renderable)
+
+
+def print_json(value: object, *, indent: int | None = 2) -> None:
+    """ASCII only, so that no terminal acts on it."""
+    print(json.dumps(msgspec.to_builtins(value), indent=indent), flush=True)
+
+
+class Listing(Table):
+    """A table whose cells are plain text. A heading that starts with '>' is aligned right."""
+
+    def __init__(self, *headings: str) -> None:
+        columns = [
+            Column(name.lstrip(">"), justify="right" if name.startswith(">") else "left", overflow="fold")
+            for name in headings
+        ]
+        super().__init__(*columns, box=None, pad_edge=False, header_style="bold", show_header=any(headings))
+
+    def add(self, *cells: object) -> None:
+        self.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in cells))
+
+
+def confirm(question: str, *, yes: bool, final: bool = True) -> None:
+    """Go on only with consent. What is not `final` needs none where nobody is at a terminal."""
+    if yes or not (final or sys.stdin.isatty()):
+        return
+    try:
+        agreed = typer.confirm(plain(question).plain, err=True)
+    except typer.Abort:
+        say(stderr=True)
+        raise Refused(
+            "Nothing was changed, since nobody answered. Pass --yes to go on without asking."
+        ) from None
+    if not agreed:
+        say("Nothing was changed.", stderr=True)
+        raise typer.Exit(1)
+
+
+@contextmanager
+def progress_bar(label: str, total: int | None = None) -> Iterator[Callable[[int, int | None], None]]:
+    """Yields a callback for what is done and the total. Only a terminal sees the bar."""
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+    errors = console(stderr=True)
+    columns = label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda done, known: bar.update(task, completed=done, total=known)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def span(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size:.0f}{unit}"
+    return f"{max(seconds, 0):.0f}s"
+
+
+def when(time: datetime | None) -> str:
+    return "" if time is None else f"{time.astimezone(UTC):%Y-%m-%d %H:%M:%S}Z"
