@@ -10,8 +10,9 @@ from outbox.resilience.calls import Call, Guard, Proceed
 from outbox.resilience.errors import BulkheadFull
 from outbox.resilience.events import record
 from outbox.resilience.options import whole_number
+from outbox.resilience.retry import queueing_time
 from outbox.resilience.slots import Slots
-from outbox.resilience.timeout import ABANDONED, bounded
+from outbox.resilience.timeout import ABANDONED
 
 
 class Bulkhead(Guard):
@@ -53,7 +54,7 @@ class Bulkhead(Guard):
             self._slots.release()
 
     async def _run(self, call: Call, proceed: Proceed) -> Any:
-        await self._enter(call, bounded(self.wait))
+        await self._enter(call, queueing_time(self.wait))
         threads: list[Future[Any]] = []
         token = ABANDONED.set((*ABANDONED.get(), threads))
         try:

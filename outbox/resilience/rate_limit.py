@@ -15,8 +15,8 @@ from outbox.resilience.calls import Call, Guard, Proceed
 from outbox.resilience.errors import RateLimited
 from outbox.resilience.events import record
 from outbox.resilience.options import whole_number
+from outbox.resilience.retry import queueing_time
 from outbox.resilience.slots import Slots
-from outbox.resilience.timeout import bounded
 
 _TICK = 0.05
 """Sleeps and round trips are not exact, so a fast limit deals in this many seconds' worth of tokens."""
@@ -80,7 +80,7 @@ class RateLimit(Guard):
         return f"RateLimit({self.per_second:g}, burst={self.burst}, shared={self.shared!r})"
 
     async def _run(self, call: Call, proceed: Proceed) -> Any:
-        await self._take(call, 1, bounded(self.wait), HOST.get())
+        await self._take(call, 1, queueing_time(self.wait), HOST.get())
         return await proceed()
 
     async def _take(

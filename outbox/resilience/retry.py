@@ -39,6 +39,13 @@ def durable_budget(attempt: int) -> _Budget:
     return _Budget(0 if attempt <= 1 else sys.maxsize, durable=True)
 
 
+def queueing_time(wait: float) -> float:
+    """How long a decorated call may queue. In a handler or step it leaves half the time for the work,
+    since a refusal spends no attempt and a timeout does."""
+    budget, left = BUDGET.get(), remaining()
+    return wait if left is None else min(wait, left / 2 if budget and budget.durable else left)
+
+
 class Retry(Guard):
     """Try up to `attempts` times. The wait is random, up to `initial` doubled each time, up to `maximum`.
 

@@ -172,6 +172,13 @@ async def test_a_retry_inside_a_handler_leaves_waiting_to_the_handler(inner, err
     assert dependency.calls == calls
 
 
+async def test_a_limit_inside_a_handler_refuses_before_it_can_cost_an_attempt():
+    send = RateLimit(1, per=40)(Flaky(0))
+    send()
+    with pytest.raises(RateLimited):
+        await through(gate_of(timeout=41), send)
+
+
 async def test_an_unreachable_shared_limit_spends_no_attempt(tmp_path):
     engine = sa.create_engine(f"sqlite:///{tmp_path}/missing/folder.db")
     with pytest.raises(Refused, match="cannot be read"):
