@@ -146,8 +146,9 @@ class Relay:
 
         Its writes, the reply and the record that the command has run commit together.
         """
-        options = {"retry": retry, "timeout": timeout, "concurrency": concurrency, "policy": policy}
-        return command(self, topic, group, options)
+        return command(
+            self, topic, group, concurrency, {"retry": retry, "timeout": timeout, "policy": policy}
+        )
 
     def add_target(self, group: str, patterns: Sequence[str], target: Target) -> None:
         if self._worker is not None:

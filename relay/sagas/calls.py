@@ -21,7 +21,7 @@ from outbox.outcomes import RetryLater
 from outbox.resilience.gate import Admission
 from outbox.resilience.timeout import ABANDONED
 from outbox.writing.draft import Draft, write
-from relay.delivery.errors import Conflict, Outage, summary
+from relay.delivery.errors import Outage, summary
 from relay.delivery.target import Delivery, Target, within
 from relay.sagas import outcomes
 from relay.sagas.probe import Site
@@ -116,7 +116,7 @@ class _Attempt:
             if begun:
                 raise WorkerDied("The worker stopped during this attempt, so its outcome is unknown.")
             return await self._admit_and_call()
-        except (Outage, Conflict):
+        except outcomes.NOT_THE_STEPS_FAULT:
             raise
         except Exception as error:
             lingers = begun or not all(thread.done() for thread in self._threads) or bool(self._late)
@@ -141,12 +141,14 @@ class _Attempt:
             if timeout <= 0:
                 raise RetryLater(1, f"not called, since {machine.DEADLINE_PASSED}")
         database = self._delivery.store.database.store
-        async with gate.admit(attempt=cell.failures + 1, timeout=timeout, database=database) as admission:
+        async with gate.admit(
+            attempt=cell.failures + 1, timeout=timeout, database=database, wanted=self._delivery.wanted
+        ) as admission:
             try:
                 if gate.waits:  # only now, or a shutdown during the wait would leave a doubt
                     await self._transact("begin", lambda db: store.begin_attempt(db, self._message.id))
                 value = await self._call(gate.function, timeout, admission)
-            except (Outage, Conflict):
+            except outcomes.NOT_THE_STEPS_FAULT:
                 admission.no_verdict()
                 raise
         return outcomes.done(self._program, self._job, value)

@@ -135,7 +135,9 @@ class _Trip:
 
     def _admit(self, work: _Work) -> Admission:
         attempt, database = work.job.cell.failures + 1, self._delivery.store.database.store
-        return work.action.gate.admit(attempt=attempt, timeout=work.timeout, database=database)
+        return work.action.gate.admit(
+            attempt=attempt, timeout=work.timeout, database=database, wanted=self._delivery.wanted
+        )
 
     def _transactions(self) -> None:
         while True:

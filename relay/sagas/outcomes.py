@@ -6,6 +6,7 @@ from typing import Any
 from outbox.errors import ConfigurationError, InvalidMessage
 from outbox.outcomes import Reject, RetryLater
 from outbox.resilience import Retry
+from outbox.resilience.errors import Withdrawn
 from outbox.store.settling import Fenced
 from relay.delivery.errors import Conflict, Outage, Unserved, report, summary
 from relay.delivery.verdicts import is_last_attempt
@@ -16,7 +17,7 @@ from saga.store import Record
 
 log = logging.getLogger("relay")
 
-NOT_THE_STEPS_FAULT = (Outage, Conflict, Fenced, Unserved)
+NOT_THE_STEPS_FAULT = (Outage, Conflict, Fenced, Unserved, Withdrawn)
 
 
 class Unstorable(InvalidMessage):

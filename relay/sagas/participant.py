@@ -1,9 +1,11 @@
 """The other service's side of a `Command`: handlers that answer, behind a barrier."""
 
-from collections.abc import Callable
-from functools import update_wrapper
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, TypeVar
 
+import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
@@ -13,8 +15,13 @@ from outbox.message import Message
 from outbox.outcomes import Reject
 from outbox.resilience import Guard, Retry, deadline
 from outbox.resilience.gate import refuse_fake_success
+from outbox.writing.draft import write
 from outbox.writing.publish import enlist
+from relay.delivery.target import Delivery
 from relay.sagas.probe import Site
+from relay.settings import check_group
+from relay.targets.handler import HandlerTarget
+from relay.targets.signatures import read_signature
 from saga import barrier, values, wire
 from saga.actions import Action, name_of
 from saga.steps import declared_topic
@@ -55,11 +62,8 @@ class Participant(Generic[P, R]):
         """
 
         def register(function: F) -> F:
-            action = Action(
-                function, name=name_of(function), role="undo", takes=("session", "message", "result")
-            )
-            options = {"retry": retry, "timeout": timeout, "concurrency": concurrency, "policy": policy}
-            _Answerer(self._app, action, undoes=self._action).register(topic, group, options)
+            action = _action(function, ("result",), {"retry": retry, "timeout": timeout, "policy": policy})
+            _Answerer(self._app, action, undoes=self._action).register(topic, group, concurrency)
             return function
 
         _check_topic(topic, "@book.undo('courier.cancel')")
@@ -67,15 +71,21 @@ class Participant(Generic[P, R]):
 
 
 def command(
-    app: "Relay", topic: str, group: str | None, options: dict[str, Any]
+    app: "Relay", topic: str, group: str | None, concurrency: int | None, options: dict[str, Any]
 ) -> Callable[[Callable[P, R]], Participant[P, R]]:
     def register(function: Callable[P, R]) -> Participant[P, R]:
-        action = Action(function, name=name_of(function), takes=("session", "message"))
-        _Answerer(app, action, undoes=None).register(topic, group, options)
+        action = _action(function, (), options)
+        _Answerer(app, action, undoes=None).register(topic, group, concurrency)
         return Participant(app, function, action)
 
     _check_topic(topic, "@app.command('courier.book')")
     return register
+
+
+def _action(function: Callable[..., Any], extras: tuple[str, ...], options: dict[str, Any]) -> Action:
+    return Action(
+        function, name=name_of(function), role="handler", takes=("session", "message", *extras), **options
+    )
 
 
 def _check_topic(topic: str, example: str) -> None:
@@ -94,47 +104,57 @@ class _Case(NamedTuple):
         return None if self.request.deadline is None else self.request.deadline - self.seen.now
 
 
-class _Answerer:
+class _Refusal(Reject):
+    """Carries a `Reject` out of the function's transaction, which must roll back, to one that answers."""
+
+    def __init__(self, case: _Case, reason: Reject) -> None:
+        super().__init__(str(reason))
+        self.case = case
+
+
+class _Answerer(HandlerTarget):
     def __init__(self, app: "Relay", action: Action, undoes: Action | None) -> None:
         self._app, self._action, self._undoes = app, action, undoes
-
-    def register(self, topic: str, group: str | None, options: dict[str, Any]) -> None:
-        action = self._action
-        refuse_fake_success(options["policy"], f"The command {topic!r}", action.function)
         self._payload_type = action.payload_type
+        gate, answer = action.gate, self._answer_async if action.is_async else self._answer
+        refuse_fake_success(gate.policy, f"The participant {gate.name!r}")
+        gate.function = answer
+        super().__init__(
+            read_signature(answer), gate, batch=None, timeout=gate.timeout or app.settings.timeout
+        )
+
+    def register(self, topic: str, group: str | None, concurrency: int | None) -> None:
         # A group for each topic lets an undo pass its command, and a dead letter must not hold back a resend.
-        handler = self._app.handler(topic, group=group or f"command.{topic}", on_dead="continue", **options)
-        handler(self._answer_async if action.is_async else self._answer)
+        self._app.settings.apply(
+            self, retry=self._action.gate.retry, concurrency=concurrency, on_dead="continue"
+        )
+        self._app.add_target(check_group(group or f"command.{topic}"), [topic], self)
+
+    async def deliver(self, delivery: Delivery) -> None:
+        try:
+            await super().deliver(delivery)
+        except _Refusal as refusal:
+            await delivery.transact(partial(self._refuse, delivery, refusal))
 
     def _answer(self, session: Session, message: Message[Any]) -> None:
         if case := self._open(session, message):
-            try:
-                with session.begin_nested(), deadline(case.time_left):
-                    arguments = self._arguments(session, message, case)
-                    answer = self._app.sagas.probe.call(case.site, self._action.function, *arguments)
-            except Reject as refusal:
-                return self._refuse(session, case, refusal)
+            with _running(case):
+                arguments = self._arguments(session, message, case)
+                answer = self._app.sagas.probe.call(case.site, self._action.function, *arguments)
             self._accept(session, case, answer)
-        return None
 
     async def _answer_async(self, session: AsyncSession, message: Message[Any]) -> None:
         if case := await session.run_sync(self._open, message):
-            try:
-                async with session.begin_nested():
-                    with deadline(case.time_left):
-                        arguments = self._arguments(session, message, case)
-                        answer = await self._app.sagas.probe.call_async(
-                            case.site, self._action.function, *arguments
-                        )
-            except Reject as refusal:
-                return await session.run_sync(self._refuse, case, refusal)
+            with _running(case):
+                arguments = self._arguments(session, message, case)
+                answer = await self._app.sagas.probe.call_async(case.site, self._action.function, *arguments)
             await session.run_sync(self._accept, case, answer)
-        return None
 
     def _arguments(
         self, session: object, message: Message[Any], case: _Case
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         typed = message.typed(self._payload_type)
+        typed.key = case.request.id  # on the wire it is the command's id, so that one saga's commands overlap
         if self._payload_type is not Any:
             typed.payload  # noqa: B018 - one that does not fit is rejected before the function runs
         if (undoes := self._undoes) is None:
@@ -174,19 +194,25 @@ class _Answerer:
         return None
 
     def _accept(self, session: Session, case: _Case, answer: object) -> None:
-        if self._undoes:
-            self._conclude(session, case, "undone", "null")
-        else:
-            self._conclude(
-                session, case, "done", values.dump(answer, f"The result of {self._action.gate.name}")
-            )
-
-    def _refuse(self, session: Session, case: _Case, refusal: Reject) -> None:
-        if self._undoes:
-            enlist(session, case.request.reply("undo-rejected", wire.refusal(refusal)))
-        else:
-            self._conclude(session, case, "rejected", wire.refusal(refusal))
-
-    def _conclude(self, session: Session, case: _Case, outcome: str, body: str) -> None:
+        outcome, body = "undone", "null"
+        if not self._undoes:
+            outcome, body = "done", values.dump(answer, f"The result of {self._action.gate.name}")
+        session.commit()  # which only flushes: the barrier's row is locked last, and briefly
         barrier.record(session.connection(), case.request.command, case.seen, outcome, body)
         enlist(session, case.request.reply(outcome, body))
+
+    def _refuse(self, delivery: Delivery, refusal: _Refusal, connection: sa.Connection) -> None:
+        request, body = refusal.case.request, wire.refusal(refusal)
+        if not self._undoes:
+            barrier.record(connection, request.command, refusal.case.seen, "rejected", body)
+        write(connection, [request.reply("undo-rejected" if self._undoes else "rejected", body)])
+        delivery.settle(connection)
+
+
+@contextmanager
+def _running(case: _Case) -> Iterator[None]:
+    try:
+        with deadline(case.time_left):
+            yield
+    except Reject as reason:
+        raise _Refusal(case, reason) from reason

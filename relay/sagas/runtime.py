@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from outbox.durations import Duration, seconds
 from outbox.errors import ConfigurationError
+from outbox.message import storable
 from outbox.store import leases
 from outbox.writing.draft import write
 from relay.delivery.target import Delivery, LanePlan, Target
@@ -27,6 +28,7 @@ log = logging.getLogger("relay")
 CALLS_AT_ONCE = 32
 """For each saga, unless it sets `concurrency`. A call holds no connection, so it can be generous."""
 
+_TRACE = ("traceparent", "tracestate", "baggage")
 _EVENTS = f"{events.TOPIC_PREFIX}*"
 
 
@@ -93,7 +95,13 @@ class _ReplyTarget(Target):
             if message.key is None:
                 log.warning("%r names no instance of %s in its key, and is dropped.", message, self._saga)
             else:
-                drafts.append(queue.event_draft(self._saga, message.key, wire.read_reply(message)))
+                # A batch mixes traces, so each reply takes its own along.
+                trace = {
+                    name: storable(message.headers[name], 600) for name in _TRACE if name in message.headers
+                }
+                drafts.append(
+                    queue.event_draft(self._saga, message.key, wire.read_reply(message), headers=trace)
+                )
 
         def forward(connection: sa.Connection) -> None:
             write(connection, drafts)
