@@ -187,6 +187,10 @@ class Relay:
         async with self._started(until_idle=False, reroute=False):
             yield self
 
+    @property
+    def is_running(self) -> bool:
+        return self._worker is not None
+
     def stop(self) -> None:
         """Ask the relay to finish what it is running and return. Safe from any thread."""
         if worker := self._worker:

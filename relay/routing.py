@@ -19,7 +19,7 @@ BrokerLike = str | Broker | None
 """None is the database itself."""
 
 _EVERYTHING = "#"
-_SETTING = "routes"
+ROUTES_SETTING = "routes"
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Routing:
         ours = msgspec.json.encode(
             [[pattern, to.kind, to.lane] for pattern, to in self._table.items()]
         ).decode()
-        recorded = registry.settle_setting(connection, _SETTING, ours)
+        recorded = registry.settle_setting(connection, ROUTES_SETTING, ours)
         if recorded == ours:
             return
         if not reroute:
@@ -101,7 +101,7 @@ class Routing:
                 "one that was killed counts until its lease runs out."
             )
         registry.return_routed(connection)
-        registry.change_setting(connection, _SETTING, ours)
+        registry.change_setting(connection, ROUTES_SETTING, ours)
 
 
 def describe(record: str) -> str:

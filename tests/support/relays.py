@@ -46,7 +46,7 @@ def in_background(app):
     try:
         yield app
     finally:
-        while thread.is_alive() and app._worker is None:
+        while thread.is_alive() and not app.is_running:
             thread.join(0.01)
         app.stop()
         thread.join(60)

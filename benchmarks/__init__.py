@@ -1,0 +1,1 @@
+"""Measurements. They use the test servers, and each makes and drops its own database."""
