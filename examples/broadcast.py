@@ -14,6 +14,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import TypedDict
 
 import aiohttp
 import sqlalchemy as sa
@@ -25,11 +26,16 @@ from outbox.resilience import Breaker, Policy, RateLimit, Retry
 from relay import Relay
 
 
+class Announcement(TypedDict):
+    to: int
+    text: str
+
+
 def announce(engine: sa.Engine, recipients: int) -> None:
     """One transaction: everyone gets the announcement, or nobody does."""
     with Session(engine) as session, session.begin():
         for recipient in range(recipients):
-            publish(session, "announcement.due", {"to": recipient, "text": "We open at nine."})
+            publish(session, "announcement.due", Announcement(to=recipient, text="We open at nine."))
 
 
 def sender(engine: sa.Engine, http: aiohttp.ClientSession, rate: float) -> Relay:
@@ -42,7 +48,7 @@ def sender(engine: sa.Engine, http: aiohttp.ClientSession, rate: float) -> Relay
     )
 
     @app.handler("announcement.due", group="chat", policy=chat, concurrency=100)
-    async def send(message: Message[dict[str, object]]) -> None:
+    async def send(message: Message[Announcement]) -> None:
         # Delivery is at least once, so the API gets an id by which to drop a repeat.
         headers = {"Idempotency-Key": message.id}
         async with http.post("/send", json=message.payload, headers=headers) as response:

@@ -59,6 +59,7 @@ _STEP_PATIENCE = 1.0
 _REFUSAL_PACE = 0.01
 _WANTED_POLL = 0.25
 _FURTHEST_TURN = 3600.0
+_UNWANTED = "It was no longer wanted when its turn came."
 
 
 class Gate:
@@ -114,7 +115,9 @@ class Gate:
 
         return awaitable if is_async(self.function) else stand_in
 
-    async def _pass(self, count: int, database: sa.Engine | None, *, blocking: bool) -> int:
+    async def _pass(
+        self, count: int, database: sa.Engine | None, wanted: Callable[[], bool], *, blocking: bool
+    ) -> int:
         """Take a slot, the breaker's leave and the tokens. Returns the breaker's era."""
         call, arrived = Call(self.name, blocking, None, (), {}), time.monotonic()
         bulkhead, breaker, limit = self.policy.bulkhead, self._breaker, self.policy.rate_limit
@@ -124,6 +127,7 @@ class Gate:
             await self._line.acquire(call, None)
         has_slot, era = False, None
         try:
+            _require(wanted)
             if bulkhead:
                 await bulkhead._enter(call, self._patience(call, arrived, bulkhead.wait))
                 has_slot = True
@@ -139,6 +143,7 @@ class Gate:
                     raise breaker._refusal(wait + random.uniform(0, breaker.reset_after / 5), self.name)
             if limit:
                 await self._take(limit, call, count, self._patience(call, arrived), database)
+            _require(wanted)
             self._moved_at = time.monotonic()
             return era or 0
         except BaseException:
@@ -191,7 +196,7 @@ class Admission:
         wanted: Callable[[], bool] | None,
     ) -> None:
         self._gate, self._count, self._attempt = gate, count, attempt
-        self._timeout, self._database, self._wanted = timeout, database, wanted
+        self._timeout, self._database, self._wanted = timeout, database, wanted or (lambda: True)
         self._era: int | None = None
         self._threads: list[Future[Any]] = []
 
@@ -211,16 +216,16 @@ class Admission:
 
     async def __aenter__(self) -> Self:
         if self._gate.waits:
-            await self._wait(self._wanted or (lambda: True))
+            await self._wait()
         return self._begin()
 
-    async def _wait(self, wanted: Callable[[], bool]) -> None:
+    async def _wait(self) -> None:
         loop = asyncio.get_running_loop()
         next_check: asyncio.TimerHandle
 
         def check() -> None:
             nonlocal next_check
-            if wanted():
+            if self._wanted():
                 next_check = loop.call_later(_WANTED_POLL, check)
             else:
                 interrupt.reschedule(loop.time())
@@ -228,21 +233,17 @@ class Admission:
         next_check = loop.call_later(_WANTED_POLL, check)
         try:
             async with asyncio.timeout(None) as interrupt:
-                self._era = await self._gate._pass(self._count, self._database, blocking=False)
+                self._era = await self._gate._pass(self._count, self._database, self._wanted, blocking=False)
         except TimeoutError:
-            if not interrupt.expired():
-                raise
-        else:
-            if wanted():
-                return
-            self._release(BaseException())
+            if interrupt.expired():
+                raise Withdrawn(0, _UNWANTED) from None
+            raise
         finally:
             next_check.cancel()
-        raise Withdrawn(0, "It was no longer wanted when its turn came.")
 
     def __enter__(self) -> Self:
         if self._gate.waits:
-            self._era = finish(self._gate._pass(self._count, self._database, blocking=True))
+            self._era = finish(self._gate._pass(self._count, self._database, self._wanted, blocking=True))
         return self._begin()
 
     def _begin(self) -> Self:
@@ -259,15 +260,15 @@ class Admission:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            self._release(error)
-        finally:
-            token: Any
-            for token in self._tokens:
-                token.var.reset(token)
-
-    def _release(self, error: BaseException | None) -> None:
-        try:
             self.report(error)
         finally:
             if bulkhead := self._gate.policy.bulkhead:
                 bulkhead._leave(self._threads)
+            token: Any
+            for token in self._tokens:
+                token.var.reset(token)
+
+
+def _require(wanted: Callable[[], bool]) -> None:
+    if not wanted():
+        raise Withdrawn(0, _UNWANTED)
