@@ -7,6 +7,8 @@ from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import quote, unquote
 
+from msgspec import to_builtins  # writes RFC 3339 several times as fast as isoformat
+
 from outbox import codec
 from outbox.message import MAX_NAME_LENGTH, NO_HEADERS, Message
 from relay.brokers.names import digest
@@ -50,14 +52,14 @@ class Envelope:
             id_: escape(message.id) if escaped else message.id,
             source: (escape(message.source) if escaped else message.source) or "sagabox",
             type_: message.topic,
-            time_: datetime.fromtimestamp(message.timestamp, UTC).isoformat(),
+            time_: to_builtins(datetime.fromtimestamp(message.timestamp, UTC)),
             self._content_type: message.content_type,
         }
         if message.key is not None:
             headers[key] = escape(message.key) if escaped else message.key
         if message.lifetime is not None:
-            headers[expiry] = datetime.fromtimestamp(message.timestamp + message.lifetime, UTC).isoformat()
-        for name, value in message.headers.items():
+            headers[expiry] = to_builtins(datetime.fromtimestamp(message.timestamp + message.lifetime, UTC))
+        for name, value in message.headers.items() if message.headers else ():
             if self._is_reserved(name) or name.lower().startswith(self._prefixes):
                 name = f"%{ord(name[0]):02X}{name[1:]}"
             headers[name] = _escape_inside(value) if escaped else value

@@ -1,7 +1,6 @@
 """Kafka: a topic per first word, partitioned by the message's key."""
 
 import asyncio
-import threading
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -16,7 +15,7 @@ from outbox.errors import ConfigurationError
 from outbox.message import Message
 from outbox.outcomes import Reject
 from outbox.topics import stream_of
-from relay.brokers.common import log, with_outages
+from relay.brokers.common import with_outages
 from relay.brokers.kafka_consumer import ENVELOPE, TIMEOUT, KafkaConsumer
 from relay.brokers.names import Streams
 from relay.brokers.urls import BrokerUrl
@@ -148,7 +147,7 @@ class KafkaBroker(Broker):
         return settings
 
     def _live_sender(self) -> "_Sender":
-        if self._sender is None or self._sender.stopping:
+        if self._sender is None or self._sender.failed:
             self._sender = _Sender({**_PRODUCER_DEFAULTS, **self._config})
         return self._sender
 
@@ -157,6 +156,7 @@ class KafkaBroker(Broker):
         try:
             return await asyncio.to_thread(sender.producer.list_topics, topic, TIMEOUT)
         except KafkaException as error:
+            sender.poll()  # which reports the cause
             raise ConnectionError(
                 f"Cannot reach Kafka: {sender.last_error or error.args[0].str()}"
             ) from error
@@ -183,57 +183,51 @@ class KafkaBroker(Broker):
 
 
 class _Sender:
-    """A producer, and the thread that collects its delivery reports. A fatal error stops both."""
+    """A producer, polled on the event loop: a polling thread would fight for the GIL at every report."""
 
     def __init__(self, config: dict[str, Any]) -> None:
-        self.stopping = False
+        self.failed = False
         self.last_error = ""
-        self.producer = Producer({**_quiet(config), "error_cb": self._on_error})
-        self._thread = threading.Thread(target=self._poll, name="sagabox-kafka", daemon=True)
-        self._thread.start()
+        self.producer: Any = Producer({**_quiet(config), "error_cb": self._on_error})
 
     async def send(self, messages: Sequence[Message[Any]], topics: Mapping[str, str]) -> dict[str, Any]:
-        loop, done = asyncio.get_running_loop(), asyncio.Event()
-        errors: dict[str, Any] = {}
-        reported: list[None] = []
+        reports: dict[str, Any] = {}
 
         def report(message_id: str, error: Any, _: object) -> None:
-            if error is not None:
-                errors[message_id] = error
-            reported.append(None)  # atomic, and both threads report
-            if len(reported) == len(messages):
-                with suppress(RuntimeError):  # the loop has closed
-                    loop.call_soon_threadsafe(done.set)
+            reports[message_id] = error
 
-        produce: Any = self.producer.produce
+        produce, headers = self.producer.produce, ENVELOPE.headers
         for message in messages:
             try:
                 produce(
                     topics[message.topic],
                     message.body,
                     message.key,
-                    headers=ENVELOPE.headers(message),
-                    on_delivery=partial(report, message.id),
+                    -1,
+                    partial(report, message.id),
+                    headers=headers(message),
                 )
             except KafkaException as error:
-                report(message.id, error.args[0], None)
+                reports[message.id] = error.args[0]
+                self.failed |= error.args[0].code() == KafkaError._FATAL
             except BufferError:
-                report(message.id, KafkaError(KafkaError._QUEUE_FULL), None)
-        if messages:
-            await done.wait()
-        return errors
+                reports[message.id] = KafkaError(KafkaError._QUEUE_FULL)
+        pause, expected = 0.001, len({message.id for message in messages})
+        while len(reports) < expected:
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.2, 0.05)
+            self.poll()
+        return {message_id: error for message_id, error in reports.items() if error is not None}
+
+    def poll(self) -> None:
+        try:
+            self.producer.poll(0)
+        except KafkaException as error:  # only a fatal error is raised
+            self.failed, self.last_error = True, error.args[0].str()
+        if self.failed:
+            raise ConnectionError(f"The Kafka producer failed, and will be replaced: {self.last_error}")
 
     def stop(self) -> None:
-        self.stopping = True
-        self._thread.join()
-
-    def _poll(self) -> None:
-        while not self.stopping:
-            try:
-                self.producer.poll(0.1)
-            except KafkaException as error:  # poll raises only fatal errors
-                log.warning("The Kafka producer failed and will be replaced: %s", error)
-                self.stopping = True
         self.producer.purge()
         with suppress(KafkaException):
             self.producer.flush(1)

@@ -40,7 +40,7 @@ def test_the_plain_client_reads_ours(plain):
         ("ce-id", sent.id),
         ("ce-source", "shop"),
         ("ce-type", "order.paid"),
-        ("ce-time", "2026-01-01T00:00:00.500000+00:00"),
+        ("ce-time", "2026-01-01T00:00:00.500000Z"),
         ("ce-partitionkey", "order:7"),
         ("tenant", "acme"),
     }

@@ -36,7 +36,7 @@ def test_a_failed_producer_is_replaced(url_of):
     async def run():
         async with opened(from_url(url_of("kafka"))) as broker:
             failed = broker._sender
-            failed.stopping = True  # as after a fatal error, which the mock cluster cannot be told to cause
+            failed.failed = True  # as after a fatal error, which the mock cluster cannot be told to cause
             assert await broker.publish([message()]) is None
             assert broker._sender is not failed
 
