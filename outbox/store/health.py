@@ -28,14 +28,11 @@ def denied(connection: sa.Connection) -> dict[str, list[str]]:
     """The statements that the server refuses on each table. They are tried on no rows."""
     refused: dict[str, list[str]] = {}
     for table in metadata.tables.values():
-        column = list(table.columns)[-1]
-        nothing = sa.select(
-            sa.cast(sa.null(), column.type) if connection.dialect.name == "postgresql" else sa.null()
-        )
-        trials: dict[str, sa.Executable] = {"SELECT": sa.select(table).where(sa.false())}
+        nothing = sa.select(table).where(sa.false())
+        trials: dict[str, sa.Executable] = {"SELECT": nothing}
         if table is not version:
-            trials["INSERT"] = sa.insert(table).from_select([column], nothing.where(sa.false()))
-            trials["UPDATE"] = sa.update(table).values({column: None}).where(sa.false())
+            trials["INSERT"] = sa.insert(table).from_select(list(table.columns), nothing)
+            trials["UPDATE"] = sa.update(table).values({list(table.columns)[-1]: None}).where(sa.false())
             trials["DELETE"] = sa.delete(table).where(sa.false())
         for verb, statement in trials.items():
             try:

@@ -46,6 +46,8 @@ BrokerUrl = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 Limit = Annotated[int, typer.Option("--limit", "-n", min=1, help="The most entries to show.")]
+Topic = Annotated[str | None, typer.Option("--topic", help="Only this topic or pattern, such as 'order.*'.")]
+Key = Annotated[str | None, typer.Option("--key", help="Only this key.")]
 
 _APP = re.compile(r"([^\W\d][\w./-]*):([^\W\d][\w.]*)")
 

@@ -115,7 +115,7 @@ class Access:
     def on_broker(self, broker: Broker, work: Callable[[], Awaitable[T]]) -> T:
         """Open the broker, do some work, and close it."""
         app = self.app
-        if app and app._worker and any(to.broker is broker for to in app.routing.destinations):
+        if app and app.is_running and any(to.broker is broker for to in app.routing.destinations):
             raise UsageError(
                 f"The relay that runs in this process is using its {broker.kind} broker. "
                 "Do this from the command line, or with a Relay that is not running."

@@ -48,9 +48,9 @@ def status(connection: sa.Connection, *, exact: bool) -> Status:
 
 
 def destination(connection: sa.Connection) -> str | None:
-    from relay.routing import _SETTING, describe
+    from relay.routing import ROUTES_SETTING, describe
 
-    record = registry.setting(connection, _SETTING)
+    record = registry.setting(connection, ROUTES_SETTING)
     return describe(record) if record else None
 
 
