@@ -1,0 +1,1 @@
+"""Order fulfilment over three services with a database each, orchestrated and choreographed."""
