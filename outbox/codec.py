@@ -71,6 +71,8 @@ def _dump_model(value: Any) -> Any:
 
 
 def _load_model(model: Any, value: Any) -> Any:
+    if model is object:
+        return value
     if not hasattr(model, "model_validate_json"):
         raise TypeError(f"{model.__name__} has no JSON form")
     return model.model_validate_json(msgspec.json.encode(value))

@@ -6,15 +6,16 @@ import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from types import MappingProxyType
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, cast
 from uuid import UUID
 
 import msgspec
+from typing_extensions import TypeVar
 
 from outbox import codec
 from outbox.errors import InvalidMessage
 
-T = TypeVar("T")
+T = TypeVar("T", default=Any)
 Key = str | int | UUID
 
 MAX_NAME_LENGTH = 255

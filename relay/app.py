@@ -4,7 +4,7 @@ import asyncio
 import signal
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from typing import Any, ParamSpec, TypeVar
 
 import sqlalchemy as sa
@@ -166,15 +166,21 @@ class Relay:
         """Work until SIGINT, SIGTERM or `stop()`. A second signal does not wait for running handlers."""
 
         async def serve() -> None:
-            if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGINT, signal.SIGTERM):
-                    asyncio.get_running_loop().add_signal_handler(number, self.stop)
             try:
                 await self.serve(until_idle=until_idle, reroute=reroute)
             finally:
                 await self.database.aclose(loop_ends=True)
 
-        asyncio.run(serve())
+        with ExitStack() as restore:
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    restore.callback(signal.signal, number, signal.signal(number, self._on_signal))
+            asyncio.run(serve())
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        if not self.is_running:
+            raise SystemExit(128 + number)
+        self.stop()
 
     async def serve(self, *, until_idle: bool = False, reroute: bool = False) -> None:
         """Work until cancelled or stopped. With `until_idle`, only until nothing is due or in flight."""

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("relay")
 
 _TALLY_SECONDS = 5.0
-_LAST_WORDS_SECONDS = 5.0
+_BRIEFLY_SECONDS = 5.0
 
 
 class Worker:
@@ -65,6 +65,7 @@ class Worker:
             plan = await self._start(reroute)
             self._main = asyncio.create_task(self._run(plan), name="relay")
             try:
+                await self._subscribe(plan)
                 yield
             finally:
                 self._stopping.set()
@@ -111,6 +112,12 @@ class Worker:
         log.info("Relay %s serves %s on %s.", store.owner, ", ".join(self.lanes), store.database)
         return plan
 
+    async def _subscribe(self, plan: Plan) -> None:
+        """Starting includes subscribing, if the brokers answer. Lanes and ingests keep trying if not."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_BRIEFLY_SECONDS):
+                await asyncio.gather(*(link.ready() for link in plan.links), return_exceptions=True)
+
     async def _run(self, plan: Plan) -> None:
         membership = self.membership
         try:
@@ -136,7 +143,7 @@ class Worker:
         finally:
             for last in (self._tally, membership.leave, *(link.close for link in plan.links)):
                 try:
-                    await asyncio.wait_for(last(), _LAST_WORDS_SECONDS)
+                    await asyncio.wait_for(last(), _BRIEFLY_SECONDS)
                 except Exception as error:
                     log.warning("While stopping: %s", summary(error))
 

@@ -1,4 +1,4 @@
-"""Follows the tutorial in an empty folder. A `text` block must appear in the output of the commands before it."""
+"""Follows the tutorial in an empty folder. A `text` block must be in the output of the commands before it."""
 
 import os
 import shlex

@@ -14,6 +14,7 @@ from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
 from outbox.resilience import Breaker, Retry, TimedOut
+from outbox.resilience.events import record
 from outbox.store import settling
 from outbox.store.rows import Stored
 from outbox.store.settling import Claim
@@ -141,5 +142,6 @@ async def within(timeout: float | None, work: Awaitable[T]) -> T:
             return await work
     except TimeoutError:
         if timer.expired():
+            record("timeout", "delivery")
             raise TimedOut(f"Timed out after {timeout:g} s. Raise the timeout if it needs longer.") from None
         raise

@@ -40,6 +40,10 @@ def test_typed_payloads_come_back_equal(model):
     assert codec.decode(*codec.encode([value]), list[model]) == [value]
 
 
+def test_object_decodes_like_any():
+    assert codec.decode(b'{"a":[1]}', into=dict[str, object]) == {"a": [1]}
+
+
 def test_text_is_kept_exactly(url, engine):
     keys = ["a", "A", "a ", "é", "e", "🙂", "'; --", '"{\\}"', "x" * 255]
     for key in keys:
