@@ -45,16 +45,13 @@ class Worker:
         self._until_idle = until_idle
         self._loop = asyncio.get_running_loop()
         self._stopping = asyncio.Event()
-        self._impatient = False
+        self._stop_requests = 0
         self._tallied: dict[str, tuple[int, int]] = {}
 
     def stop(self) -> None:
-        def on_loop() -> None:
-            self._impatient = self._stopping.is_set()
-            self._stopping.set()
-
+        self._stop_requests += 1
         with suppress(RuntimeError):  # it has ended already
-            self._loop.call_soon_threadsafe(on_loop)
+            self._loop.call_soon_threadsafe(self._stopping.set)
 
     async def ended(self) -> None:
         await asyncio.wait([self._main])
@@ -151,7 +148,7 @@ class Worker:
         self.membership.withdraw()
         deadline = time.monotonic() + self._app.settings.grace
         while busy := [duty.name for duty in self.membership.duties if duty.busy()]:
-            if self._impatient or time.monotonic() >= deadline:
+            if self._stop_requests > 1 or time.monotonic() >= deadline:
                 log.warning("Stopping with work in flight in %s. It will run again.", ", ".join(busy))
                 return
             await asyncio.sleep(0.005)

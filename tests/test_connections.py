@@ -9,12 +9,13 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from outbox import ConfigurationError, Retry, migrate
+from outbox import ConfigurationError, Retry, migrate, publish
 from outbox.database import Database
+from outbox.store.dialects import dialect_named
 from relay import Relay
 from tests.support import kill_and_pause
 from tests.support.databases import DRIVERS, with_driver
-from tests.support.relays import Recorder, in_background, rows, send
+from tests.support.relays import Recorder, in_background, ready, rows, send
 from tests.support.servers import free_port, is_listening, missing, wait_until
 from tests.writing.models import Order
 
@@ -117,6 +118,21 @@ def test_a_writer_in_another_process_wakes_the_relay_without_polling(url):
     with in_background(Relay(url, broker=(broker := Recorder()), poll=3600, lease=3600)):
         subprocess.run([sys.executable, "-c", script, with_driver(url).render_as_string(False)], check=True)
         wait_until(broker.payloads)
+
+
+@pytest.mark.parametrize("kind", ["postgres"])
+@pytest.mark.parametrize("breaks", [False, True])
+def test_signalling_never_leaves_a_connection_in_autocommit(engine, monkeypatch, breaks):
+    def failing(driver_connection, lanes):
+        driver_connection.autocommit = True
+        raise OSError
+
+    if breaks:
+        monkeypatch.setattr(dialect_named("postgresql"), "signal", failing)
+    send(engine, 1)
+    with engine.connect() as connection:
+        publish(connection, "a", "rolled back")
+    assert [message.payload for message in ready(engine)] == [1]
 
 
 @pytest.mark.parametrize("kind", ["postgres"])

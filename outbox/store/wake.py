@@ -7,7 +7,6 @@ where NOTIFY would hold a cluster-wide lock until the commit is on disk.
 import re
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Any
 
 import sqlalchemy as sa
@@ -42,8 +41,10 @@ def _signal(driver_connection: Any, entry: ConnectionPoolEntry | None, state: Po
         lane for lane in lanes if now - _last_written.get(lane, 0) > QUIET and _PLAIN_NAME.fullmatch(lane)
     ]
     _last_written.update(dict.fromkeys(lanes, now))
-    if quiet and state.asyncio_safe:
-        # The transaction has ended, and a failure here must not look like its failure.
-        with suppress(Exception):
+    if quiet and dialect.can_signal and state.asyncio_safe:
+        try:
             driver_connection.rollback()
             dialect.signal(driver_connection, " ".join(quiet))
+        except Exception as error:
+            # The transaction has ended, and this must not look like its failure.
+            entry.invalidate(error, soft=True)

@@ -107,6 +107,8 @@ class Dialect(ABC):
 
     # Wake-ups
 
+    can_signal: ClassVar[bool] = False
+
     def signal(self, driver_connection: Any, lanes: str) -> None:  # noqa: B027
         """Tell relays in other processes that these lanes have work. The connection has no transaction."""
 

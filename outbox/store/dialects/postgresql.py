@@ -47,6 +47,7 @@ def _quoted(text: str) -> str:
 class PostgreSQL(Dialect):
     name = "postgresql"
     extra = "postgres"
+    can_signal = True
     driver = async_driver = "psycopg"
     now = sa.literal_column("date_part('epoch', statement_timestamp())", sa.Double())
 
@@ -148,10 +149,12 @@ class PostgreSQL(Dialect):
         )
 
     def signal(self, driver_connection: Any, lanes: str) -> None:
+        # One round trip, not three. If this raises, the pool discards the connection.
+        was, driver_connection.autocommit = driver_connection.autocommit, True
         cursor = driver_connection.cursor()
         cursor.execute(f"NOTIFY sagabox, '{lanes}'")
         cursor.close()
-        driver_connection.commit()
+        driver_connection.autocommit = was
 
     def listen(self, connection: sa.Connection) -> bool:
         # A pooler reports a process id of its own. It would deliver our signals to other clients.
