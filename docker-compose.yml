@@ -1,5 +1,6 @@
 # Servers for development and tests: docker compose --profile postgres --profile redis up -d
-# They ask for no real passwords, so every port is on loopback only.
+# The three-service example, at http://127.0.0.1:8000/docs: docker compose --profile example up --build
+# Nothing here asks for a real password, so every port is on loopback only.
 name: sagabox
 
 x-health: &health
@@ -7,10 +8,24 @@ x-health: &health
   timeout: 10s
   retries: 45
 
+x-example: &example
+  build: .
+  profiles: [example]
+  restart: unless-stopped
+  stop_grace_period: 30s  # longer than the relay's own grace for running handlers
+  environment:
+    BROKER: amqp://guest:guest@rabbitmq
+    ORDERS_DATABASE: postgresql://postgres@postgres/orders
+    BILLING_DATABASE: postgresql://postgres@postgres/billing
+    WAREHOUSE_DATABASE: postgresql://postgres@postgres/warehouse
+  depends_on:
+    example-databases: {condition: service_completed_successfully}
+    rabbitmq: {condition: service_healthy}
+
 services:
   postgres:
     image: postgres:18
-    profiles: [postgres]
+    profiles: [postgres, example]
     environment:
       POSTGRES_HOST_AUTH_METHOD: trust
     ports: ["127.0.0.1:5432:5432"]
@@ -43,7 +58,7 @@ services:
 
   rabbitmq:
     image: rabbitmq:4
-    profiles: [rabbitmq]
+    profiles: [rabbitmq, example]
     hostname: rabbitmq  # its data is filed under the host's name
     ports: ["127.0.0.1:5672:5672"]
     volumes: ["rabbitmq:/var/lib/rabbitmq"]
@@ -85,6 +100,37 @@ services:
     healthcheck:
       <<: *health
       test: [CMD, /opt/kafka/bin/kafka-broker-api-versions.sh, --bootstrap-server, "127.0.0.1:9092"]
+
+  example-databases:
+    image: postgres:18
+    profiles: [example]
+    depends_on:
+      postgres: {condition: service_healthy}
+    environment: {PGHOST: postgres, PGUSER: postgres}
+    command:
+      - sh
+      - -ec
+      - for name in orders billing warehouse; do psql "$$name" -c '' 2>/dev/null || createdb "$$name"; done
+
+  # Each service runs its own relay. An order waits in the outbox of `orders` while the broker is down.
+  billing:
+    <<: *example
+    command: [billing]
+
+  warehouse:
+    <<: *example
+    command: [warehouse]
+
+  orders:
+    <<: *example
+    command: [orders, --host, 0.0.0.0]
+    depends_on:  # a command that is sent before its service has ever subscribed is a dead letter
+      billing: {condition: service_started}
+      warehouse: {condition: service_started}
+    ports: ["127.0.0.1:8000:8000"]
+    healthcheck:
+      <<: *health
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/openapi.json')"]
 
 volumes:
   postgres:

@@ -15,7 +15,7 @@ import confluent_kafka
 from confluent_kafka import OFFSET_END, KafkaError, KafkaException, TopicPartition
 
 from outbox.message import Message
-from relay.brokers.common import CheckingConsumer, Every, log
+from relay.brokers.common import CheckingConsumer, Every
 from relay.brokers.envelope import Envelope, text
 from relay.brokers.names import Streams, needs_discovery
 
@@ -82,8 +82,6 @@ class KafkaConsumer(CheckingConsumer):
                 messages.append(self._decode(record))
             elif error.code() == KafkaError._PARTITION_EOF:
                 self._reached[record.topic(), record.partition()] = record.offset()
-            elif error.code() == KafkaError._AUTO_OFFSET_RESET:
-                log.error("Kafka deleted messages before the group read them: %s", error.str())
             else:
                 raise KafkaException(error)
         return messages

@@ -269,7 +269,8 @@ class _RedisConsumer(CheckingConsumer):
             for stream in self._words:
                 pipeline.xpending(stream, self._group)
             pending = await pipeline.execute()
-        self._recovering = sum(summary["pending"] for summary in pending) != len(entries)
+        owners = [owner for summary in pending for owner in summary["consumers"]]
+        self._recovering = sum(o["pending"] for o in owners if text(o["name"]) == _CONSUMER) != len(entries)
         return await self._read("0", limit) if self._recovering else entries
 
     async def _read(self, start: str, limit: int, block: int = 0) -> list[Entry]:

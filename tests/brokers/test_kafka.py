@@ -43,7 +43,7 @@ def test_a_failed_producer_is_replaced(url_of):
     asyncio.run(run())
 
 
-def test_too_few_replicas_are_diagnosed(monkeypatch):
+def test_risky_topic_settings_are_diagnosed(monkeypatch):
     settings = {"outbox.order": {"min.insync.replicas": "1", "cleanup.policy": "compact"}}
     with mock_kafka() as url:
         publish_all(url, [message()])

@@ -1,3 +1,4 @@
+import asyncio
 import time
 
 import msgspec
@@ -5,7 +6,8 @@ import pytest
 import redis
 
 from outbox.outcomes import RetryLater
-from relay.brokers.conformance import ids, message
+from relay.brokers import from_url
+from relay.brokers.conformance import ids, message, opened
 from tests.brokers.support import call, peek, publish_all, read_all, subscribe
 from tests.support.own_servers import own_server
 from tests.support.servers import server_url
@@ -83,6 +85,18 @@ def test_an_entry_deleted_while_pending_is_reported_and_passed(url, client, pref
     client.xdel(f"{prefix}.order", client.xrange(f"{prefix}.order")[0][0])
     assert ids(read_all(url, sent[1:])) == [sent[1].id]
     assert "was deleted" in caplog.text
+
+
+def test_entries_that_another_program_holds_do_not_stall_the_group(url, client, prefix):
+    subscribe(url)
+    publish_all(url, [message()])
+    client.xreadgroup("billing", "theirs", {f"{prefix}.order": ">"})
+
+    async def receive():
+        async with opened(from_url(url)) as broker, broker.consume("billing", ["order.#"]) as consumer:
+            return await consumer.receive(10, 0)
+
+    assert asyncio.run(receive()) == []
 
 
 def test_unsubscribing_removes_the_group(url, client, prefix):
