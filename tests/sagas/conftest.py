@@ -1,6 +1,4 @@
-import logging
-import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 import sqlalchemy as sa
@@ -8,6 +6,7 @@ import sqlalchemy as sa
 from outbox import Retry
 from outbox.tables import parked
 from relay import Relay
+from tests.support.relays import in_background
 from tests.support.servers import wait_until
 
 QUICK = Retry(attempts=3, initial=0.001, maximum=0.001)
@@ -106,19 +105,12 @@ def story(instance, steps=True):
 
 @contextmanager
 def running(*apps):
-    threads = [threading.Thread(target=app.run, daemon=True) for app in apps]
-    for app, thread in zip(apps, threads, strict=True):
-        thread.start()
-        wait_until(lambda app=app: app._worker and hasattr(app._worker, "_main"))
-    try:
+    with ExitStack() as stack:
+        for app in apps:
+            stack.enter_context(in_background(app))
         yield
-    finally:
-        for app, thread in zip(apps, threads, strict=True):
-            app.stop()
-            thread.join(60)
 
 
 @pytest.fixture
-def world(url, engine, caplog):
-    caplog.set_level(logging.WARNING)
+def world(url, engine):
     return World(url, engine)
