@@ -14,13 +14,12 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from outbox.store.dialects import Dialect
-from outbox.store.rows import Stored
 from outbox.store.settling import Fenced
 from outbox.store.statements import Statement, execute, insert, insert_missing
 from outbox.tables import messages
 from saga.shape import Shape
 from saga.state import Patch, State
-from saga.tables import attempts, definitions, instances, pages
+from saga.tables import attempts, cancels, definitions, instances, pages
 
 PAGE_SIZE = 4096
 
@@ -70,17 +69,20 @@ class PageCache:
         return state.copy()
 
 
-def load_for(
-    connection: sa.Connection, saga: str, id: str, lane: str, message: Stored, cache: PageCache
+def load(
+    connection: sa.Connection, saga: str, id: str, cache: PageCache, unsettled: tuple[str, int] | None
 ) -> Record:
-    """An instance, as of a moment when `message` was still unsettled.
+    """An instance, as of a moment when the message at `unsettled` (a lane and a place) was still there.
 
     That, with the revision, stops a worker that lost its lease from applying an old message again.
     """
-    row = _load_for(connection, of_saga=saga, of_id=id, lane=lane, seq=message.seq).first()
-    if row is None:
-        raise Fenced(f"A message of {lane} was settled elsewhere.")
-    if row.revision is None:
+    if unsettled is None:
+        row = row_of(connection, saga, id)
+    elif not (
+        row := _load_for(connection, of_saga=saga, of_id=id, lane=unsettled[0], seq=unsettled[1]).first()
+    ):
+        raise Fenced(f"A message of {unsettled[0]} was settled elsewhere.")
+    if row is None or row.revision is None:
         return Record(saga, id, State())
     state = cache.fold(connection, row) if row.pages else State()
     for patch in _decode(row.journal):
@@ -134,7 +136,14 @@ def _pages(sql: Dialect) -> sa.Executable:
     return sa.select(pages.c.journal).where(_named(pages), wanted).order_by(pages.c.page)
 
 
-def save(connection: sa.Connection, record: Record, patches: Sequence[Patch], *, starts: bool) -> Record:
+def save(
+    connection: sa.Connection,
+    record: Record,
+    patches: Sequence[Patch],
+    *,
+    starts: bool,
+    unless_cancelled: bool,
+) -> Record:
     """Store `record`, whose state has had `patches` since it was loaded. `starts` also stores its data."""
     now, journal = patches[-1].at, record.journal + _encode(patches)
     full = len(journal) > PAGE_SIZE
@@ -164,7 +173,7 @@ def save(connection: sa.Connection, record: Record, patches: Sequence[Patch], *,
         except sa.exc.IntegrityError:
             raise Overtaken from None
     elif not _update(
-        connection, of_saga=record.saga, of_id=record.id, was=record.revision, **values
+        connection, unless_cancelled, of_saga=record.saga, of_id=record.id, was=record.revision, **values
     ).rowcount:
         raise Overtaken
     if full:
@@ -174,8 +183,9 @@ def save(connection: sa.Connection, record: Record, patches: Sequence[Patch], *,
 
 
 @Statement
-def _update(sql: Dialect) -> sa.Executable:
-    return sa.update(instances).where(_named(instances), instances.c.revision == sa.bindparam("was"))
+def _update(sql: Dialect, unless_cancelled: bool) -> sa.Executable:
+    update = sa.update(instances).where(_named(instances), instances.c.revision == sa.bindparam("was"))
+    return update.where(~sa.exists().where(_named(cancels))) if unless_cancelled else update
 
 
 def store_shape(connection: sa.Connection, shape: Shape, now: float) -> None:

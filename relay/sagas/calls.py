@@ -98,8 +98,8 @@ class _Attempt:
     def _load(self, connection: sa.Connection) -> tuple[bool, bool]:
         """Whether the instance waits for this attempt, and whether an earlier worker had begun it."""
         order, versions, lane = self._order, self._versions, self._delivery.claim.duty
-        self._record = store.load_for(
-            connection, versions.name, order.id, lane, self._message, versions.cache
+        self._record = store.load(
+            connection, versions.name, order.id, versions.cache, (lane, self._message.seq)
         )
         cell = self._record.state.cells.get(order.path)
         if cell is None or (cell.phase, cell.turn) != (Phase.RUNNING, order.turn):

@@ -10,18 +10,21 @@ import copy
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
+from sqlalchemy import Connection
 from sqlalchemy.orm import Session
 
 from outbox.outcomes import Reject
 from outbox.resilience.gate import Admission
 from outbox.store.rows import Stored
 from outbox.writing.draft import write
+from relay.delivery.errors import Conflict
 from relay.delivery.target import Delivery, Target, within
-from relay.sagas import outcomes
+from relay.delivery.threads import abandoned
+from relay.sagas import chaining, outcomes
 from relay.sagas.probe import Site
 from relay.sagas.progress import Progress
 from relay.sagas.versions import Versions
@@ -35,6 +38,8 @@ if TYPE_CHECKING:
 
 STRAIGHT_ON_SECONDS = 0.5
 """After this long an instance goes back in the queue, behind its own cancel and behind other instances."""
+
+_START, _CANCEL = events.topic_of(Start), events.topic_of(Cancel)
 
 _SLACK = 0.01
 """Steps share a trip to the thread, and its timer, while that lengthens their timeout by under this share."""
@@ -50,12 +55,15 @@ class SagaTarget(Target):
 
     async def deliver(self, delivery: Delivery) -> None:
         progress, work = None, None
-        while not delivery.settled:
+        while True:
             # A copy, so that a thread which timed out cannot make a later trip seem to have settled.
             trip = _Trip(self, own := copy.copy(delivery), progress, work)
             try:
                 await trip.run()
-                progress, work, delivery.settled = trip.progress, trip.next_work, own.settled
+                if trip.is_last:
+                    delivery.settled = own.settled
+                    return
+                progress, work = trip.progress, trip.next_work
             except outcomes.NOT_THE_STEPS_FAULT:
                 raise
             except Exception as error:
@@ -100,6 +108,7 @@ class _Trip:
         """What the next transaction must run. With None it loads the instance, or only saves it."""
         self.running: tuple[Progress, _Work] | None = None
         """The work that an exception is to be blamed on, and the progress before it."""
+        self.is_last = False
         self._runtime, self._versions, self._delivery = target.runtime, target.versions, delivery
         self._probe, self._message = target.runtime.probe, delivery.messages[0]
         self._async = work.action.is_async if work else target.opens_async
@@ -107,6 +116,7 @@ class _Trip:
         self._slack = self._timeout * _SLACK
         self._began = time.monotonic()
         self._admitted: Admission | None = None
+        self._mysql = delivery.store.database.dialect.name == "mysql"
 
     async def run(self) -> None:
         work = self.next_work
@@ -140,18 +150,24 @@ class _Trip:
         )
 
     def _transactions(self) -> None:
-        while True:
+        goes_on = True
+        while goes_on and not abandoned():
             with self._delivery.transaction(timeout=self._timeout) as session:
-                progress, work = self._open(session)
-                value = None
-                if work:
-                    args, kwargs = progress.program.arguments(progress.record, work.job, session)
-                    with self._guard(work):
-                        value = self._probe.call(self._site(work), work.function, args, kwargs)
-                progress, next_work = self._close(session, progress, work, value)
+                while True:
+                    progress, work = self._open(session)
+                    value = None
+                    if work:
+                        args, kwargs = progress.program.arguments(progress.record, work.job, session)
+                        with self._guard(work):
+                            value = self._probe.call(self._site(work), work.function, args, kwargs)
+                    connection = session.connection()
+                    progress, next_work = self._close(session, progress, work, value)
+                    goes_on = not self._admitted and next_work is not None and self._fits(next_work)
+                    if not (goes_on and chaining.can_chain(connection)):
+                        break
+                    chaining.commit_and_begin(session, connection, self._delivery.store, self._timeout)
+                    self._committed(progress, work, next_work)
             self._committed(progress, work, next_work)
-            if self._admitted or next_work is None or not self._fits(next_work):
-                return
 
     async def _async_transaction(self) -> None:
         async with self._delivery.async_transaction(timeout=self._timeout) as session:
@@ -178,7 +194,8 @@ class _Trip:
     def _open(self, session: Session) -> tuple[Progress, _Work | None]:
         progress, work = self.progress, self.next_work
         if progress is None:
-            progress, work = self._find_work(session, self._load(session))
+            connection = session.connection()
+            progress, work = self._find_work(connection, self._load(connection))
             if work and (progress.has_news or not self._fits(work)):
                 work = None
         if work:
@@ -188,31 +205,49 @@ class _Trip:
     def _close(
         self, session: Session, progress: Progress, work: _Work | None, value: Any
     ) -> tuple[Progress, _Work | None]:
-        delivery, record = self._delivery, progress.record
+        delivery, message, record = self._delivery, self._message, progress.record
+        connection = session.connection()
         if work:
             done = outcomes.done(progress.program, work.job, value)
             session.commit()  # which only flushes
             progress = progress.hear(done, delivery.store.now())
-        progress, next_work = self._find_work(session, progress, stale=work is not None)
-        connection = session.connection()
-        progress = progress.save(connection, self._runtime.service, delivery.store.now())
+        progress, next_work = self._save(connection, progress, stale=work is not None)
         more = progress.record.state.next_job() is not None
-        if not more or time.monotonic() - delivery.started > STRAIGHT_ON_SECONDS:
+        self.is_last = not more or time.monotonic() - delivery.started > STRAIGHT_ON_SECONDS
+        if self.is_last:
             if more:
                 write(connection, [queue.event_draft(record.saga, record.id, Proceed())])
-            if self._message.topic == events.topic_of(Cancel):
-                queue.clear_cancel(connection, saga=record.saga, id=record.id, message=self._message.id)
-            delivery.settle(connection)
-            next_work = None
+            if message.topic == _CANCEL:
+                queue.clear_cancel(connection, saga=record.saga, id=record.id, message=message.id)
+            # A start is harmless however late it comes again, so the lane may settle it later, in bulk.
+            if message.topic != _START or message.crashes:
+                delivery.settle(connection)
         self._probe.before_commit(self._site(work))
-        return progress, next_work
+        return progress, None if self.is_last else next_work
+
+    def _save(
+        self, connection: Connection, progress: Progress, *, stale: bool
+    ) -> tuple[Progress, _Work | None]:
+        service, now, job = (
+            self._runtime.service,
+            self._delivery.store.now(),
+            progress.record.state.next_job(),
+        )
+        at_gate = job is not None and job.cell.stage is Stage.GATE and progress.deadline is None
+        if job and at_gate and progress.record.revision and not self._mysql:
+            # A cancel is rare, so pass the gate and let the UPDATE itself look for one.
+            hoped, work = self._find_work(connection, progress.hear(Done(job.path, job.cell.turn), now))
+            with suppress(Conflict):
+                return hoped.save(connection, service, now, unless_cancelled=True), work
+        progress, work = self._find_work(connection, progress, stale=stale)
+        return progress.save(connection, service, now), work
 
     def _committed(self, progress: Progress, work: _Work | None, next_work: _Work | None) -> None:
         self.running, self.progress, self.next_work = None, progress, next_work
         self._probe.after_commit(self._site(work))
 
     def _find_work(
-        self, session: Session, progress: Progress, *, stale: bool = False
+        self, connection: Connection, progress: Progress, *, stale: bool = False
     ) -> tuple[Progress, _Work | None]:
         """Pass the gates and the deadline, and come to the next function to run, if there is one."""
         while job := progress.record.state.next_job():
@@ -225,21 +260,19 @@ class _Trip:
                 return progress, _Work(
                     job, action, timeout if deadline is None else min(timeout, deadline - now)
                 )
-            elif stale and self._delivery.store.database.dialect.name == "mysql":
+            elif stale and self._mysql:
                 break  # its snapshot may be older than a cancel, so look from a new transaction
             else:
-                cancel = queue.queued_cancel(session.connection(), record.saga, record.id)
+                cancel = queue.queued_cancel(connection, record.saga, record.id)
                 progress = progress.hear(cancel or Done(job.path, job.cell.turn), now)
         return progress, None
 
-    def _load(self, session: Session) -> Progress:
+    def _load(self, connection: Connection) -> Progress:
         message, delivery, versions = self._message, self._delivery, self._versions
         event = _event_of(message)
         assert message.key is not None
-        lane = delivery.claim.duty
-        record = store.load_for(
-            session.connection(), versions.name, message.key, lane, message, versions.cache
-        )
+        unsettled = None if isinstance(event, Start) else (delivery.claim.duty, message.seq)
+        record = store.load(connection, versions.name, message.key, versions.cache, unsettled)
         program, head = versions.program_for(record, event), record.state.head
         unstarted, name = head.status == UNSTARTED, f"{message.seq}:{message.id}"[:255]
         if (
@@ -248,7 +281,8 @@ class _Trip:
             or message.headers.get(queue.RUN, head.nonce) != head.nonce
         ):
             return Progress(program, record)
-        record = replace(record, last_message=name)
+        if not isinstance(event, Start):  # which is known by its nonce
+            record = replace(record, last_message=name)
         if unstarted:
             data = event.data if isinstance(event, Start) else record.data
             record = replace(record, fingerprint=program.shape.fingerprint, data=data)

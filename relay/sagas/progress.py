@@ -42,12 +42,16 @@ class Progress(Struct, frozen=True):
     def deadline(self) -> float | None:
         return machine.deadline_of(self.program.shape, self.record.state)
 
-    def save(self, connection: sa.Connection, service: str, now: float) -> "Progress":
+    def save(
+        self, connection: sa.Connection, service: str, now: float, *, unless_cancelled: bool = False
+    ) -> "Progress":
         patches = [effect for effect in self.unsaved if isinstance(effect, Patch)]
         if not patches:
             return self
         try:
-            record = store.save(connection, self.record, patches, starts=self.starts)
+            record = store.save(
+                connection, self.record, patches, starts=self.starts, unless_cancelled=unless_cancelled
+            )
         except store.Overtaken as error:
             raise Conflict from error
         if len(patches) < len(self.unsaved):

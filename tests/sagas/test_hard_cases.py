@@ -149,8 +149,10 @@ def test_a_cancel_during_a_call_undoes_it_after_it_ends(world):
 
 
 @servers  # SQLite has one writer, so nothing can commit during a local step
-@pytest.mark.parametrize("rest", [[], [Step(writes("pivot"), pivot=True)]])
-def test_a_cancel_during_a_local_step_is_seen_before_the_point_of_no_return(world, rest, monkeypatch):
+@pytest.mark.parametrize(
+    ("first", "rest"), [([], []), ([Step(lambda ctx: 1)], [Step(writes("p"), pivot=True)])]
+)
+def test_a_cancel_during_a_local_step_is_seen_before_the_point_of_no_return(world, first, rest, monkeypatch):
     monkeypatch.setattr(driver, "STRAIGHT_ON_SECONDS", 60)
     pause = Pause()
 
@@ -158,7 +160,7 @@ def test_a_cancel_during_a_local_step_is_seen_before_the_point_of_no_return(worl
         write(ctx.session, ctx.id, "slow")
         pause()
 
-    saga = Saga("s", steps=[Step(slow, undo=writes("unslow")), *rest])
+    saga = Saga("s", steps=[*first, Step(slow, undo=writes("unslow")), *rest])
     world.start(saga)
     with running(world.relay(saga)):
         with pause:

@@ -9,13 +9,13 @@ from decimal import Decimal
 import pytest
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import DeclarativeBase, Session
 
 from outbox import InvalidMessage, Reject, Retry, RetryLater, UsageError, publish
 from outbox.resilience import Bulkhead, Fallback, Policy, RateLimit, remaining
 from saga import Call, Context, ForEach, Parallel, Saga, Sleep, Status, Step, WaitFor
 from saga.tables import instances, pages
-from tests.sagas.conftest import one_database, raises, running, story, two_databases, write, writes
+from tests.sagas.conftest import effects, one_database, raises, running, story, two_databases, write, writes
 from tests.support.databases import ASYNC_DRIVERS, with_driver
 
 ONCE = Retry(attempts=1)
@@ -191,7 +191,8 @@ def test_a_failure_at_the_commit_belongs_to_the_step(world):
     twice = Step(
         lambda ctx: ctx.session.execute(sa.text("INSERT INTO late VALUES (1), (1)")).close(), name="twice"
     )
-    found = world.finish(Saga("s", steps=[twice]))
+    found = world.finish(Saga("s", steps=[Step(writes("a")), twice, Step(writes("z"))]))
+    assert world.effects() == ["a"]
     assert (found.status, story(found).count("failed twice")) == ("compensated", 3)
 
 
@@ -332,3 +333,32 @@ def test_policies_guard_steps_without_spending_attempts(world, step):
         for id in range(6):
             assert saga.wait(world.engine, id).results == {"guarded": None, "fail": f"spare for {id}"}
     assert most == [1] * 6
+
+
+@two_databases
+def test_each_step_has_a_transaction_and_a_clean_session_of_its_own(world):
+    class Base(DeclarativeBase):
+        pass
+
+    class Effect(Base):
+        __table__ = effects
+
+    kept = []
+
+    def first(ctx):
+        kept.append(Effect(id=ctx.id, what="first"))
+        ctx.session.add(kept[0])
+        publish(ctx.session, "first.done", {})
+
+    def second(ctx):
+        assert world.effects() == ["first"] and kept[0] not in ctx.session
+        ctx.session.add(Effect(id=ctx.id, what="second"))
+        publish(ctx.session, "second.done", {})
+        ctx.session.flush()
+        raise Reject("no")
+
+    saga = Saga("s", steps=[Step(first), Step(second)])
+    world.start(saga)
+    world.relay(saga).run(until_idle=True)
+    assert (saga.get(world.engine, "1").error, world.effects()) == ("second: no", ["first"])
+    assert ["first.done" in cause for cause in world.dead()] == [True]  # nobody subscribes
