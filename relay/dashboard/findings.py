@@ -75,9 +75,7 @@ def verdict(
 
 def _about_lanes(status: Status, url: Callable[..., str]) -> Iterator[Finding]:
     if not status.relays:
-        yield Finding(
-            "bad", "No relay is alive", "Start one with `relay run`. Nothing is lost.", url("/relays")
-        )
+        yield Finding("bad", "No relay is alive", "Messages wait safely until one starts.", url("/relays"))
     for lane in status.lanes:
         state, link = lane_state(lane), url("/lane", name=lane.name)
         waiting = f"{lane.pending:,} pending"
@@ -94,4 +92,9 @@ def _about_lanes(status: Status, url: Callable[..., str]) -> Iterator[Finding]:
                 "warn", f"{lane.name} is retrying {counted(lane.retrying, 'message')}", waiting, link
             )
         elif state == "behind":
-            yield Finding("warn", f"{lane.name} is behind", waiting, link)
+            yield Finding(
+                "warn",
+                f"{lane.name} {'is behind' if lane.rate else 'has delivered nothing for a minute'}",
+                waiting,
+                link,
+            )

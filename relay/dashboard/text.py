@@ -16,6 +16,9 @@ _DEEPEST = 100
 _UNSEEN = re.compile(
     r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]"
 )
+_OUR_FRAME = re.compile(
+    r'^  File ".*[/\\]relay[/\\](?:delivery|targets|sagas|telemetry)[/\\]\w+\.py", .*\n(?:    .*\n)*', re.M
+)
 _UNITS = ((86400, "d"), (3600, "h"), (60, "min"), (1, "s"))
 _TONES = {
     "good": ("flowing", "sent", "done", "completed"),
@@ -106,6 +109,11 @@ def payload(content: Content, most: int = _MOST_CHARACTERS) -> Shown:
 
 def plain(data: object) -> Shown:
     return _body(msgspec.json.encode(data))
+
+
+def own_frames(traceback: str) -> str:
+    """Without the relay's frames, which come first and are the same every time."""
+    return _OUR_FRAME.sub("", traceback + "\n").rstrip()
 
 
 def _depth(raw: bytes) -> int:

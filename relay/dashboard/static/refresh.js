@@ -3,7 +3,9 @@ const SECONDS = 4;
 
 function inUse(main) {
   const selecting = !getSelection().isCollapsed;
-  return selecting || main.querySelector(":is(input, textarea, select):focus, :focus-visible, :active, details[open]");
+  const typed = [...main.querySelectorAll("input")].some((input) => input.value !== input.defaultValue);
+  const chosen = [...main.querySelectorAll("option:checked")].some((option) => option.index && !option.defaultSelected);
+  return selecting || typed || chosen || main.querySelector("select:focus, :focus-visible, :active");
 }
 
 async function refresh() {
@@ -21,6 +23,7 @@ async function refresh() {
     }
     document.getElementById("stale").hidden = fresh !== null;
   }
+  document.getElementById("held").hidden = !(main && main.isConnected && inUse(main));
   // A slow database is asked less often.
   setTimeout(refresh, Math.min(Math.max(SECONDS * 1000, 10 * (Date.now() - started)), 25000));
 }
