@@ -34,7 +34,7 @@ _PIN = (
     .values(due_at=parked.c.due_at - parked.c.parked_at + sa.bindparam("origin"))
 )
 _NEXT = sa.select(sa.func.min(parked.c.due_at)).where(_PINNED)
-# Scaled into the past, so that those which fall due together keep their order.
+# Moved into the past, so that those which fall due together keep their order.
 _RELEASE = (
     sa.update(parked)
     .where(_PINNED, parked.c.due_at <= sa.bindparam("up_to"))
@@ -75,8 +75,9 @@ class Clock:
 
     def unpin(self, connection: sa.Connection) -> None:
         """Hand the timers back to the real clock."""
-        due_at = parked.c.due_at - (_EPOCH + self.now) + dialect_of(connection).now
-        execute(connection, sa.update(parked).where(_PINNED).values(due_at=due_at))
+        now = dialect_of(connection).now
+        due_at = parked.c.due_at - (_EPOCH + self.now) + now
+        execute(connection, sa.update(parked).where(_PINNED).values(due_at=due_at, parked_at=now))
 
     def due_in(self, row: sa.Row[Any]) -> float | None:
         """The seconds that a whole row of the `parked` table has yet to wait."""

@@ -92,7 +92,7 @@ def instance_in(service: Service, saga: str, id: str) -> Instance[Any]:
 
 
 def state_of(instance: Instance[Any]) -> str:
-    steps = ", ".join(f"{step.path} ({step.phase})" for step in instance.current)
+    steps = ", ".join(step.path for step in instance.current)
     where, why = f" at {steps}" if steps else "", f": {instance.error}" if instance.error else ""
     return f"{instance.saga} {instance.id!r} is {instance.status}{where}{why}"
 

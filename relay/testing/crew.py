@@ -24,7 +24,7 @@ from relay.worker import Worker
 
 Interceptor = Callable[[Service, Delivery, Deliver], Awaitable[Failures | None]]
 
-_GLANCE_SECONDS = 0.001
+_GLANCE_SECONDS = 0.002
 _NO_POLLING = 1e9
 
 
@@ -98,12 +98,12 @@ class Crew:
         try:
             await self._find_work()
             while time.monotonic() < give_up:
-                await asyncio.sleep(_GLANCE_SECONDS)
-                # The databases are asked one by one, so a message could slip between two of them.
                 before = self._deliveries
-                if not (
-                    self._busy() or await self._find_work() or self._busy() or before != self._deliveries
-                ):
+                await asyncio.sleep(_GLANCE_SECONDS)
+                if self._busy() or before != self._deliveries:
+                    continue
+                # The databases are asked one by one, so a message could slip between two of them.
+                if not (await self._find_work() or self._busy() or before != self._deliveries):
                     return True
             return False
         finally:
@@ -124,7 +124,7 @@ class Crew:
                 await starting.enter_async_context(worker.running(reroute=False))
             self._workers, self._running = workers, starting.pop_all()
         for service, worker in zip(self._services, workers, strict=True):
-            service.open_gates()
+            service.steady()
             service.patch(service.app, "_worker", worker)
 
     async def _find_work(self) -> bool:

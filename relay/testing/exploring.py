@@ -135,8 +135,9 @@ class _Explorer:
                 "start started no saga. Call saga.start(session, ...) in it, or publish a choreography's "
                 f"first event with a key, and give the saga to Relay(sagas=[...]).\n{harness.describe()}"
             )
-        ending = [contents.state_of(instance) for instance in instances]
-        run = Run([str(fault) for fault in saboteur.struck], instances, story.lines() + ending)
+        for instance in instances:
+            story.tell(contents.state_of(instance))
+        run = Run([str(fault) for fault in saboteur.struck], instances, story.lines())
         return dataclasses.replace(run, problem=self._judge(run)), list(saboteur.offered)
 
     def _reset(self) -> None:
@@ -203,7 +204,7 @@ class _Explorer:
 
     def _judge(self, run: Run) -> str | None:
         if dead := self._messages("dead"):
-            return f"A message is lost: {dead[0]}."
+            return f"There is a dead letter: {dead[0]}."
         if unended := [instance for instance in run.instances if not instance.ended]:
             if not any(instance.status == Status.STUCK for instance in unended):
                 return "The saga never ends. Send its signals in start, or give what it waits for a timeout."

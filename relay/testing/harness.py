@@ -22,6 +22,7 @@ from relay.testing.broker import MemoryBroker
 from relay.testing.clock import TICK, Clock
 from relay.testing.contents import Published, Waiting
 from relay.testing.crew import Crew, identity
+from relay.testing.fence import fenced_off
 from relay.testing.service import Service
 
 T = TypeVar("T")
@@ -52,11 +53,13 @@ class Harness:
         self._closed = False
         self._undo = ExitStack()
         self._services = [Service(app, _name(app, apps), self._undo) for app in apps]
+        declared = {service.database.url: service.name for service in self._services}
         try:
             for service in self._services:
                 service.use_database(_for(service.app, database), _for(service.app, metadata))
                 service.use_broker(broker, by_default=len(apps) > 1)
                 service.hand_over()
+            self._undo.enter_context(fenced_off(declared, [each.database.url for each in self._services]))
         except BaseException:
             self._undo.close()
             raise

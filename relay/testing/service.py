@@ -3,19 +3,18 @@
 import dataclasses
 import secrets
 import tempfile
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
 
 import sqlalchemy as sa
-from sqlalchemy.ext.asyncio import AsyncEngine
 
 from outbox.broker import Broker
 from outbox.database import Database, DatabaseLike
 from outbox.errors import UsageError
-from outbox.resilience.gate import Gate
+from outbox.resilience import Retry
 from outbox.schema import migrate
 from outbox.store import registry
 from outbox.store.statements import SCHEMA_OPTION
@@ -61,8 +60,6 @@ class Service:
             database.refuse_autocommit()
             self._undo.callback(database.close)
             migrate(database.engine, schema=database._options.get(SCHEMA_OPTION))
-        if declared._given is not None and declared.url != database.url:
-            self._fence_off(declared._given)
         if metadata is not None:
             metadata.create_all(database.engine)
         self.patch(self.app, "database", database)
@@ -92,29 +89,33 @@ class Service:
         self.patch(app, "running", running)
         self.patch(app, "_started", refuse)
 
-    def open_gates(self) -> None:
-        """Limits and breakers wait in real time, and would carry one test's failures into the next."""
-        for gate in self._gates():
+    def steady(self) -> None:
+        """Take out what would make two runs of one test differ. Call it once all handlers are declared."""
+        app = self.app
+        targets = [target for group in app.groups.values() for target in group.values()]
+        gates = [target._gate for target in targets if isinstance(target, HandlerTarget)]
+        gates += [action.gate for program in app.sagas.programs for action in program.actions()]
+        for gate in gates:
+            # Limits and breakers wait in real time, and would carry one test's failures into the next.
             self.patch(gate, "waits", False)
+        for owner in (*targets, *gates):
+            if retry := vars(owner).get("retry"):
+                self.patch(owner, "retry", _without_jitter(retry))
+        for program in app.sagas.programs:
+            self.patch(program, "retry", _without_jitter(program.retry or app.settings.retry))
 
-    def _gates(self) -> Iterator[Gate]:
-        for targets in self.app.groups.values():
-            yield from (target._gate for target in targets.values() if isinstance(target, HandlerTarget))
-        for program in self.app.sagas.programs:
-            yield from (action.gate for action in program.actions())
 
-    def _fence_off(self, engine: sa.Engine | AsyncEngine) -> None:
-        def refuse(*_: object) -> NoReturn:
-            raise UsageError(
-                f"The test reached for the real database of {self.name}, through the engine that its Relay "
-                "was declared with. Bind the application's sessions to harness.engine(), or pass that engine "
-                "as Harness(database=...) if it is a test database."
-            )
+class _LongestWait(Retry):
+    def delay(self, attempt: int) -> float:
+        return min(self.maximum, self.initial * 2.0 ** min(attempt - 1, 100))
 
-        target = engine.sync_engine if isinstance(engine, AsyncEngine) else engine
-        for event in ("do_connect", "engine_connect"):  # a new connection, and one from the pool
-            sa.event.listen(target, event, refuse)
-            self._undo.callback(sa.event.remove, target, event, refuse)
+
+def _without_jitter(retry: Retry) -> Retry:
+    if type(retry) is not Retry:  # a subclass has its own idea of waiting
+        return retry
+    return _LongestWait(
+        attempts=retry.attempts, initial=retry.initial, maximum=retry.maximum, on=retry.worth_retrying
+    )
 
 
 def _temporary(folder: Path, *, foreign_keys: bool) -> Database:

@@ -10,26 +10,35 @@ from saga.instance import Instance
 from saga.state import Status
 
 
+@dataclass
+class _Line:
+    text: str
+    at: float
+    times: int = 1
+
+
 class Story:
     def __init__(self) -> None:
-        self._lines: list[tuple[str, int]] = []
-        self._idle = 0.0
+        self._lines: list[_Line] = []
+        self._now = 0.0
 
     def tell(self, text: str, *, fault: bool = False) -> None:
         text = f"FAULT: {text}" if fault else text
-        if self._lines and self._lines[-1][0] == text:
-            self._lines[-1] = text, self._lines[-1][1] + 1
+        if self._lines and self._lines[-1].text == text:
+            self._lines[-1].times += 1
         else:
-            if self._idle > 2:  # a first retry's jitter would only be noise
-                self._lines.append((f"{span(self._idle)} later:", 1))
-            self._lines.append((text, 1))
-        self._idle = 0
+            self._lines.append(_Line(text, self._now))
 
     def wait(self, seconds: float) -> None:
-        self._idle += seconds
+        self._now += seconds
 
     def lines(self) -> list[str]:
-        return [text if times == 1 else f"{text} ({times} times)" for text, times in self._lines]
+        told, before = [], 0.0
+        for line in self._lines:
+            later = f"{span(line.at - before)} later, " if line.at - before >= 0.5 else ""
+            told.append(later + line.text + (f" ({line.times} times)" if line.times > 1 else ""))
+            before = line.at
+        return told
 
 
 @dataclass(frozen=True)
