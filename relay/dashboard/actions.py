@@ -96,7 +96,7 @@ def retry(visit: Visit) -> Response:
 def skip(visit: Visit) -> Response:
     typed = str(visit.form.get("result", "")).strip() or "null"
     try:
-        result = msgspec.json.decode(typed, type=msgspec.Raw)  # as typed, so that no amount is rounded
+        result = msgspec.json.decode(typed)
     except (msgspec.DecodeError, RecursionError) as error:
         raise UsageError(f'The result must be JSON, such as 42, "text" or {{"id": 7}}: {error}.') from None
     path = visit.run(

@@ -139,7 +139,7 @@ def test_skip_and_cancel(shop, client):
 
 def test_a_pivot_that_did_not_happen_compensates(shop, client):
     question = client.get("/sagas/confirm?do=skip&saga=checkout&id=order-44&step=capture")
-    press(client, question, "skip", rejected="on")
+    assert "Queued a skip of capture" in press(client, question, "skip", rejected="on").text
     shop.broken = False
     shop.work()
     assert shop.saga("order-44").status == "compensated"
