@@ -280,7 +280,7 @@ def prune(connection: sa.Connection, *, older_than: Duration, limit: int = 500) 
     forgotten = barrier.prune(connection, before, limit)
     for name in dict.fromkeys(shape.name for shape in shapes(connection)):
         old = sa.and_(
-            instances.c.status.in_([*map(str, ENDED), UNSTARTED]),
+            instances.c.status.in_([str(status) for status in ENDED]),
             instances.c.saga == name,
             instances.c.created_at < before,
             instances.c.updated_at < before,

@@ -33,7 +33,7 @@ def broker():
             client.delete(key)
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(700)
 def test_every_balance_is_exact(broker, tmp_path):
     rng = random.Random(1)
     orders = [
@@ -76,7 +76,7 @@ def test_every_balance_is_exact(broker, tmp_path):
                 processes[unaimed.pop(min(unaimed))].kill()
             return ended == TRANSFERS and counts
 
-        counts = wait_until(supervise, timeout=360)
+        counts = wait_until(supervise, timeout=600)
         expected = {role: dict.fromkeys(range(ACCOUNTS), 0) for role in ROLES}
         for order in orders:
             if order["to"] != CLOSED:

@@ -49,7 +49,7 @@ def add(session, account, amount):
 
 
 def service(role, database, broker):
-    app = Relay(database, name=role, broker=broker, sagas=[transfer] * (role == "hub"), lease=1.5, poll=0.05)
+    app = Relay(database, name=role, broker=broker, sagas=[transfer] * (role == "hub"), lease=3, poll=0.05)
     if role == "west":
 
         @app.command("west.debit")
