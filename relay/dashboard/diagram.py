@@ -70,6 +70,8 @@ def _state(step: StepState) -> str:
 
 
 def _notes(node: Node) -> list[str]:
+    if node.name == END:
+        return ["on_completed or on_compensated"]
     kind = _KINDS.get(node.kind, str(node.kind))
     waits = node.kind in (Kind.WAIT, Kind.SLEEP, Kind.EXPECT)
     notes = [
