@@ -82,10 +82,10 @@ def _remove(sql: Dialect) -> sa.Executable:
     return sql.delete_by_key(messages).where(chosen(sql), still_held(sql))
 
 
-def expect_crash(connection: sa.Connection, claim: Claim, batch: Sequence[Stored]) -> None:
-    """Count a crash against messages before running them. Finishing or failing wipes the count."""
+def count_crashes(connection: sa.Connection, claim: Claim, batch: Sequence[Stored], count: int) -> None:
+    """Set how many crashes are held against messages."""
     values = choose(claim.duty, batch) | claim.values(list({message.part for message in batch}))
-    if _count_crash(connection, count=batch[0].crashes + 1, **values).rowcount != len(batch):
+    if _count_crash(connection, count=count, **values).rowcount != len(batch):
         raise Fenced(f"Messages of {claim.duty} were settled elsewhere, or their lease has passed on.")
 
 

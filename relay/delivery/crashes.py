@@ -1,16 +1,17 @@
 """Finding the message that kills the process, without a write for every message.
 
 After a relay has died, its successor counts a crash against each of the first messages before running it.
-Finishing wipes the count. A message that is read with a count is a suspect, and suspects run one at a
-time, so that only the guilty one is counted again.
+The count is taken back when the run ends, however it ends. A message that is read with a count is a
+suspect, and suspects run one at a time, so that only the guilty one is counted again.
 """
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 
 from outbox.store import settling
 from outbox.store.rows import BEFORE_ALL, Stored
-from relay.delivery.errors import Split
+from relay.delivery.errors import Conflict, Outage, Split
 from relay.delivery.target import Deliver, Delivery, Failures
 from relay.delivery.verdicts import Crashed
 
@@ -23,11 +24,15 @@ class CrashWatch:
         self._window_size = window_size
         self._left = 0
         self._up_to = BEFORE_ALL
+        self._survived: dict[int, int] = {}
+        """By sequence number, the true counts that the database could not be told."""
 
     def start(self) -> None:
         self._left = self._window_size
 
     def note(self, page: Sequence[Stored], *, more: bool) -> None:
+        for message in page if self._survived else ():
+            message.crashes = min(message.crashes, self._survived.pop(message.seq, message.crashes))
         if self._left > 0:
             self._up_to = max(self._up_to, page[-1].seq)
             self._left = self._left - len(page) if more else 0
@@ -36,13 +41,9 @@ class CrashWatch:
         return any(message.crashes or message.seq <= self._up_to for message in batch)
 
     async def deliver(self, delivery: Delivery, deliver: Deliver) -> Failures | None:
-        async def counted() -> Failures | None:
-            await delivery.transact(lambda db: settling.expect_crash(db, delivery.claim, delivery.messages))
-            return await deliver(delivery)
-
         crashes = max(message.crashes for message in delivery.messages)
         if not crashes:
-            return await counted()
+            return await self._counted(delivery, deliver, crashes)
         if len(delivery.messages) > 1:
             raise Split
         if crashes >= MOST_CRASHES:
@@ -51,4 +52,28 @@ class CrashWatch:
                 "Look for a crash or a lack of memory in its handler, then redrive it."
             )
         async with self._one_suspect:
-            return await counted()
+            return await self._counted(delivery, deliver, crashes)
+
+    async def _counted(self, delivery: Delivery, deliver: Deliver, crashes: int) -> Failures | None:
+        try:
+            await _count(delivery, crashes + 1)
+            failures = await deliver(delivery)
+        except Exception:
+            await self._take_back(delivery, crashes)  # it may not have come as far as its crash
+            raise
+        await self._take_back(delivery, 0)
+        return failures
+
+    async def _take_back(self, delivery: Delivery, crashes: int) -> None:
+        """At once, since the next suspect may kill the process before these are settled."""
+        if delivery.settled:
+            return
+        with suppress(Outage, Conflict, settling.Fenced):
+            return await _count(delivery, crashes)
+        if len(self._survived) > self._window_size:
+            self._survived.clear()  # most have gone to other relays
+        self._survived.update({message.seq: crashes for message in delivery.messages})
+
+
+async def _count(delivery: Delivery, crashes: int) -> None:
+    await delivery.transact(lambda db: settling.count_crashes(db, delivery.claim, delivery.messages, crashes))

@@ -16,6 +16,7 @@ from outbox.store import appending, parking, reading, registry, settling
 from outbox.store.rows import BEFORE_ALL, row_of
 from outbox.store.settling import Fenced
 from outbox.topics import check_topic, matches_any, stream_of
+from relay.brokers.common import chunks
 from relay.delivery.duty import SoleDuty
 from relay.delivery.errors import summary
 from relay.delivery.link import Link
@@ -24,6 +25,9 @@ from relay.delivery.store import Store
 from relay.delivery.target import within
 
 log = logging.getLogger("relay")
+
+MAX_BODY = 8_000_000
+"""Decoding JSON can take twenty times its size, so a larger body goes to no handler unless it is redriven."""
 
 _BATCH = 1000
 _BATCH_BYTES = 4_000_000
@@ -129,8 +133,14 @@ class Ingest(SoleDuty):
         for message in fresh:
             if defect := defects.get(id(message)):
                 log.error("%s: %r is a dead letter (malformed): %s", self._group, message, defect)
+                if len(message.body) > self._store.database.dialect.largest_body(connection):
+                    message = msgspec.structs.replace(message, body=b"")
+                    defect += " The body is too large for the database, and was not kept."
                 parking.bury(connection, self._group, message, "malformed", defect)
-        appending.append(connection, [row_of(self._group, m) for m in fresh if id(m) not in defects])
+        rows = [row_of(self._group, m) for m in fresh if id(m) not in defects]
+        # A statement is several times the size of its bodies, and large ones may follow small ones.
+        for chunk in chunks(rows, lambda row: len(row["body"]), size=_BATCH_BYTES, count=_BATCH):
+            appending.append(connection, chunk)
 
 
 def _screen(message: Message[Any], patterns: Sequence[str]) -> tuple[Message[Any], str | None]:
@@ -143,6 +153,11 @@ def _screen(message: Message[Any], patterns: Sequence[str]) -> tuple[Message[Any
         check_name(message.content_type, "content type")
         if message.headers and len(msgspec.json.encode(dict(message.headers))) > 8 * MAX_HEADER_BYTES:
             raise InvalidMessage(f"The headers take more than {8 * MAX_HEADER_BYTES:,} bytes.")
+        if len(message.body) > MAX_BODY:
+            raise InvalidMessage(
+                f"The body is {len(message.body):,} bytes and the limit is {MAX_BODY:,}. "
+                "Have its producer send a reference to the data."
+            )
     except (InvalidMessage, UnicodeError) as error:
         return _storable(message), summary(error)
     if not message.source and "." not in message.topic and not matches_any(patterns, message.topic):

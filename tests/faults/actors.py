@@ -35,6 +35,7 @@ class Setup:
     lease: float
     singles: float
     trouble: float
+    horizon: float
     only_saga: tuple[str, str] | None
     without: str | None
 

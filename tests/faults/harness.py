@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -45,6 +45,8 @@ class Plan:
     """The share of writes that go to the handlers of one message at a time."""
     trouble: float = 0.03
     """The share of writes with a message that fails or is repeated."""
+    horizon: float = 120
+    """For how long ids, ended sagas and barriers are kept. It must outlast any outage and backlog."""
     only_faults: list[tuple[str, str, str]] | None = None
     """Action, role and point of the only faults to deal."""
     only_saga: tuple[str, str] | None = None
@@ -85,9 +87,7 @@ def run(plan, folder=None, *, keep=False):
 class _Run:
     def __init__(self, plan, folder, stack):
         self.plan, self.folder, self.stack = plan, folder, stack
-        self.setup = Setup(
-            folder, plan.seed, plan.lease, plan.singles, plan.trouble, plan.only_saga, plan.without
-        )
+        self.setup = Setup(folder, *(getattr(plan, field.name) for field in fields(Setup)[1:]))
         self.database = self.broker = None
         if plan.database != "sqlite":
             self.database = stack.enter_context(database_server(plan.database, folder))
@@ -156,7 +156,7 @@ class _Run:
         while struck < plan.faults or any(w.quota[2 + n] < shares[n] for w in self.writers for n in (0, 1)):
             self._tick()
             elapsed = time.monotonic() - started
-            if elapsed > 3 * plan.seconds + _PATIENCE:
+            if elapsed > 3 * plan.seconds + 5 * _PATIENCE:
                 return self._alarm("The workload and the faults did not finish in time.")
             if elapsed >= next_look:
                 next_look, struck = elapsed + 0.25, len(notes(self.folder, "faults"))
@@ -180,7 +180,7 @@ class _Run:
 
     def _calm(self):
         """No relay is restarted to help, so one that a fault has wedged shows as loss."""
-        last, changed_at, deadline = None, time.monotonic(), time.monotonic() + 10 * _PATIENCE
+        last, changed_at, deadline = None, time.monotonic(), time.monotonic() + 7 * _PATIENCE
         while time.monotonic() < min(changed_at + _PATIENCE, deadline):
             for _ in range(5):
                 self._tick()

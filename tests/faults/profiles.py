@@ -1,12 +1,14 @@
 """The runs that make up each profile."""
 
+from functools import partial
+
 from tests.faults.harness import Plan
 
+_short = partial(Plan, database="postgres", trouble=0.1, horizon=3600)
+
 SHORT = [
-    Plan(database="postgres", broker="redis", messages=8000, sagas=150, faults=28, seconds=18, trouble=0.1),
-    Plan(
-        database="postgres", broker="database", messages=5000, sagas=100, faults=20, seconds=12, trouble=0.1
-    ),
+    _short(broker="redis", messages=8000, sagas=150, faults=28, seconds=18),
+    _short(broker="database", messages=5000, sagas=100, faults=20, seconds=12),
 ]
 
 LONG = [

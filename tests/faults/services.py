@@ -11,8 +11,6 @@ from tests.faults.tripwires import reach
 
 RETRY = Retry(initial=0.05, maximum=0.5)
 REPLY_SECONDS = 2.0
-HORIZON_SECONDS = 120
-"""For ids, ended sagas and barriers: short enough for retention to work, and longer than any outage here."""
 
 
 def _record(session, id, step, point):
@@ -104,8 +102,8 @@ def _relay(setup, name, database, broker, sagas):
         lease=setup.lease,
         send_timeout=10,
         keep_history=2,
-        dedupe_for=HORIZON_SECONDS,
-        keep_sagas=HORIZON_SECONDS,
+        dedupe_for=setup.horizon,
+        keep_sagas=setup.horizon,
     )
 
 

@@ -85,6 +85,10 @@ class Dialect(ABC):
         """A DELETE that locks only the rows whose primary keys it names."""
         return sa.delete(table)
 
+    def largest_body(self, connection: sa.Connection) -> int:
+        """The most bytes that we try to store for one message."""
+        return 64_000_000
+
     def insert_many(self, table: sa.Table, columns: Sequence[str]) -> sa.Insert:
         """An INSERT that takes `bind_many(rows)`, in order."""
         return sa.insert(table).inline()

@@ -81,6 +81,11 @@ class MySQL(Dialect):
     def delete_by_key(self, table: sa.Table) -> sa.Delete:
         return _DeleteByKey(table)
 
+    def largest_body(self, connection: sa.Connection) -> int:
+        # The server hangs up on a longer statement, and escaping can double a body.
+        packet: int = connection.exec_driver_sql("SELECT @@max_allowed_packet").scalar_one()
+        return min(packet // 2 - 300_000, super().largest_body(connection))
+
     def insert_missing(self, table: sa.Table) -> sa.Insert:
         first = table.columns[0]  # INSERT IGNORE would hide other errors too
         return mysql.insert(table).on_duplicate_key_update({first.name: first})

@@ -1,0 +1,62 @@
+"""Faults that the harness, or reading for it, has found."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from outbox import Retry, tables
+from relay import Relay
+from relay.delivery.errors import Outage
+from tests.support.relays import in_background, parked, ready, send
+from tests.support.servers import wait_until
+
+WORKER = """
+import os, signal, sys
+from relay import Relay
+
+app = Relay(sys.argv[1], lease=1)
+
+@app.handler("order.placed", group="orders")
+async def handle(message):
+    if message.payload == "guilty":
+        os.kill(os.getpid(), signal.SIGKILL)
+
+app.run(until_idle=True)
+"""
+
+
+def suspects(url, engine, *payloads):
+    """Messages in a group's lane that were running at one crash."""
+    app = Relay(url)
+    app.handler("order.placed", group="orders")(lambda message: None)
+    app.run(until_idle=True)
+    send(engine, *payloads)
+    with engine.begin() as connection:
+        connection.execute(tables.messages.update().values(lane="orders", crashes=1))
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_message_that_finished_just_before_each_crash_is_not_blamed(url, engine):
+    suspects(url, engine, "innocent", "guilty")
+    endings = [subprocess.run([sys.executable, "-c", WORKER, url]).returncode for _ in range(3)]
+    assert endings == [-signal.SIGKILL] * 2 + [0]
+    assert [(row.body, row.reason) for row in parked(engine)] == [(b'"guilty"', "crashed")]
+
+
+@pytest.mark.parametrize("kind", ["postgres"])
+def test_outages_and_rebalancing_are_not_counted_as_crashes(url, engine):
+    suspects(url, engine, "innocent")
+    app, calls = Relay(url, retry=Retry(attempts=1)), []
+
+    @app.handler("order.placed", group="orders")
+    async def handle(message):
+        calls.append(message.id)
+        if len(calls) <= 4:
+            app._worker.lanes["orders"].window.forget_queued()  # as a lost connection or a new peer does
+            raise Outage
+
+    with in_background(app):
+        wait_until(lambda: not ready(engine))
+    assert (len(calls), parked(engine)) == (5, [])
