@@ -117,13 +117,23 @@ def pages(ops: Operations, oldest: str) -> Iterator[dict[str, Callable[[], objec
     from relay.dashboard import running
 
     ref = ops.dead_letters(limit=1).letters[0].ref
-    paths = ["/", "/dead", "/dead?group=billing", f"/dead/{ref}", f"/search?q={oldest}", "/sagas"]
+    paths = [
+        "/",
+        "/lane?name=billing",
+        "/relays",
+        "/dead",
+        "/dead?group=billing",
+        f"/dead/letter?ref={ref}",
+        "/dead/confirm?do=redrive&group=billing",
+        f"/search?text={oldest}",
+        "/sagas",
+    ]
     with (
         running(ops, port=0) as link,
         httpx.Client(follow_redirects=True, trust_env=False, timeout=60) as client,
     ):
         home = client.get(link).raise_for_status().url
-        yield {f"page {p[:20]}": lambda p=p: client.get(home.join(p)).raise_for_status() for p in paths}  # type: ignore[misc]
+        yield {f"page {p[:26]}": lambda p=p: client.get(home.join(p)).raise_for_status() for p in paths}  # type: ignore[misc]
 
 
 def seconds_for(work: Callable[[], object], runs: int = 3) -> float:

@@ -16,7 +16,11 @@ HEAD = 20_000
 
 _LANE = sa.bindparam("lane", type_=sa.Text())
 _BEGIN_SNAPSHOT = {
-    "postgresql": ["BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL jit = off"],
+    # A backlog outruns the statistics, and a bitmap that was meant for a few rows is slow on a million.
+    "postgresql": [
+        "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL jit = off; "
+        "SET LOCAL enable_bitmapscan = off"
+    ],
     "mysql": ["SET TRANSACTION ISOLATION LEVEL REPEATABLE READ", "START TRANSACTION READ ONLY"],
     "sqlite": ["BEGIN"],
 }
@@ -82,6 +86,16 @@ def holder_of(lane: Any, key: Any, seq: Any) -> sa.ScalarSelect[Any]:
     return earlier.order_by(parked.c.seq).limit(sa.literal_column("1")).scalar_subquery()
 
 
+def has_holds(connection: sa.Connection, lane: str) -> bool:
+    return _first_hold(connection, lane=lane).scalar() is not None
+
+
+@Statement
+def _first_hold(sql: Dialect) -> sa.Executable:
+    holds = sa.select(parked.c.holds).where(parked.c.lane == _LANE, parked.c.holds.is_not(None))
+    return holds.order_by(parked.c.holds).limit(1)
+
+
 def count_unmoved(connection: sa.Connection, lane: str, limit: int) -> int:
     """How many of a lane's first ready messages are held, though no relay has parked them yet."""
     return int(_count_unmoved(connection, lane=lane, limit=limit).scalar_one())
@@ -94,7 +108,7 @@ def _count_unmoved(sql: Dialect) -> sa.Executable:
 
 
 def count_parked(connection: sa.Connection) -> Sequence[sa.Row[Any]]:
-    """For each `lane` and `state`: `total`, how many are `holding` a key, how many are `due`, and times."""
+    """For each `lane` and `state`: `total`, how many are `due`, and times."""
     return _count_parked(connection).all()
 
 
@@ -105,11 +119,10 @@ def _count_parked(sql: Dialect) -> sa.Executable:
         parked.c.lane,
         parked.c.state,
         sa.func.count().label("total"),
-        sa.func.count(parked.c.holds).label("holding"),
         sa.func.count(sa.case((parked.c.due_at <= now, 1))).label("due"),
         sa.func.min(parked.c.due_at).label("first_due"),
         sa.func.min(parked.c.created_at).label("oldest"),
-    ).group_by(parked.c.lane, parked.c.state)
+    ).group_by(parked.c.state, parked.c.lane)
 
 
 def count_waiting(connection: sa.Connection, lane: str) -> int:

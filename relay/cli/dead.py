@@ -20,7 +20,7 @@ from relay.cli.common import (
 from relay.cli.output import Listing, confirm, counted, plain, print_json, progress_bar, say, show, when
 
 if TYPE_CHECKING:
-    from relay.operations import DeadFilter, DeadLetter, DeadLetterDetail, Operations
+    from relay.operations import DeadFilter, DeadLetter, DeadLetterDetail, DeadPage, Operations
 
 commands = typer.Typer(help="List, show, redrive and discard dead letters.", no_args_is_help=True)
 
@@ -60,17 +60,11 @@ def list_(
     filters: DeadFilter = {
         "id": id or None, "group": group, "topic": topic, "key": key, "reason": reason, "cause": cause,
     }  # fmt: skip
-    letters: list[DeadLetter] = []
     with operations(app, database, schema) as ops:
         if by_cause:
             _list_causes(ops, filters, 1000 if everything else limit, as_json=as_json)
             return
-        while everything or len(letters) < limit:
-            size = 1000 if everything else min(limit - len(letters), 1000)
-            page = ops.dead_letters(limit=size, before=before, **filters)
-            letters += page.letters
-            if (before := page.next) is None:
-                break
+        letters, page = _letters(ops, filters, None if everything else limit, before)
     if as_json:
         print_json(letters)
     elif letters:
@@ -92,12 +86,25 @@ def list_(
             if any(v is not None for v in filters.values())
             else "There are no dead letters."
         )
-    if before is not None:
+    if page.next is not None:
         say(
-            f"{len(letters):,} of {page.total:,}. For the next page, add --before {before}",
+            f"{len(letters):,} of {page.total:,}. For the next page, add --before {page.next}",
             "dim",
             stderr=True,
         )
+
+
+def _letters(
+    ops: "Operations", filters: "DeadFilter", limit: int | None = None, before: int | None = None
+) -> tuple[list["DeadLetter"], "DeadPage"]:
+    """As many as the limit allows, and the last page."""
+    letters: list[DeadLetter] = []
+    while True:
+        size = 1000 if limit is None else min(limit - len(letters), 1000)
+        page = ops.dead_letters(limit=size, before=before, **filters)
+        letters += page.letters
+        if (before := page.next) is None or len(letters) == limit:
+            return letters, page
 
 
 def _list_causes(ops: "Operations", filters: "DeadFilter", limit: int, *, as_json: bool) -> None:
@@ -195,8 +202,8 @@ def _resolve(
     if not everything and all(value is None for value in filters.values()):
         raise Refused("Say which dead letters: ids, --group, --topic, --key, --reason or --cause; or --all.")
     with operations(app, database, schema) as ops:
-        if missing := [each for each in ids if not ops.count_dead(**{**filters, "id": each}).total]:  # type: ignore[arg-type]
-            raise NotFound(f"No dead letter fits the id {missing[0]!r:.260}. Nothing was changed.")
+        if ids and (missing := set(ids) - {each.id for each in _letters(ops, filters)[0]}):
+            raise NotFound(f"No dead letter fits the id {min(missing)!r:.260}. Nothing was changed.")
         count = ops.count_dead(**filters)
         filters["up_to"] = count.up_to
         if count.total > len(set(ids)):

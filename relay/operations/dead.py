@@ -114,7 +114,7 @@ def causes(connection: sa.Connection, filters: DeadFilter, limit: int) -> list[C
 def resolve(
     access: Access, state: State, filters: DeadFilter, *, everything: bool, progress: Progress | None
 ) -> int:
-    with access.connect() as connection:
+    with access.snapshot() as connection:
         selection = select(connection, filters)
         if not selection.among and not everything:
             raise UsageError(
@@ -122,11 +122,14 @@ def resolve(
                 "For every one of them, pass all=True (--all)."
             )
         total, up_to = dead_letters.count(connection, selection)
-        # A letter that dies again gets a higher ref, so this ends however fast they fail.
-        selection, done, refs = replace(selection, up_to=up_to), 0, [0]
-        while refs := dead_letters.oldest_refs(connection, selection, refs[-1], _BATCH):
-            transact = access.transact_batch if len(refs) == _BATCH else access.transact
-            done += transact(partial(dead_letters.mark, refs=refs, state=state))
-            if progress:
-                progress(done, total)
-    return done
+    # A letter that dies again gets a higher ref, so this ends however fast they fail.
+    selection, done, refs = replace(selection, up_to=up_to), 0, [0]
+    while True:
+        with access.snapshot() as connection:
+            refs = dead_letters.oldest_refs(connection, selection, refs[-1], _BATCH)
+        if not refs:
+            return done
+        transact = access.transact_batch if len(refs) == _BATCH else access.transact
+        done += transact(partial(dead_letters.mark, refs=refs, state=state))
+        if progress:
+            progress(done, total)

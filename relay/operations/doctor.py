@@ -28,11 +28,14 @@ def examine(access: Access, *, long_transaction: float) -> list[Finding]:
             findings += (stalls := list(_transactions(connection, long_transaction)))
             check_schema(connection)
             # On SQLite each trial would wait for that writer.
-            if connection.dialect.name != "sqlite" or stalls[0].level == "ok":
-                findings += _permissions(connection)
+            locked = connection.dialect.name == "sqlite" and stalls[0].level == "warning"
+            findings += (rights := [] if locked else list(_permissions(connection)))
             findings.append(Finding("schema", "ok", f"The tables are at version {LATEST}."))
             recorded = status.destination(connection)
-            findings += _routes(access, connection, recorded)
+            if recorded:
+                findings.append(
+                    _routes(access, connection, recorded, may_write=bool(rights) and rights[0].level == "ok")
+                )
         with access.snapshot() as connection:
             findings += _lanes(access, status.status(connection, exact=False).lanes)
     except SagaboxError as error:
@@ -104,16 +107,13 @@ def _permissions(connection: sa.Connection) -> Iterator[Finding]:
         yield Finding("permissions", "ok", "This user can read and write every table.")
 
 
-def _routes(access: Access, connection: sa.Connection, recorded: str | None) -> Iterator[Finding]:
-    if access.app and recorded:
+def _routes(access: Access, connection: sa.Connection, recorded: str, *, may_write: bool) -> Finding:
+    if access.app and may_write:  # agreeing offers a record, which the existing one refuses
         try:
-            with access.database.transaction(owner="operator") as trial:
-                access.app.routing.agree(trial, reroute=False)
+            access.app.routing.agree(connection, reroute=False)
         except ConfigurationError as error:
-            yield _from_error("routes", error)
-            return
-    if recorded:
-        yield Finding("routes", "ok", f"The outbox goes to {recorded}.")
+            return _from_error("routes", error)
+    return Finding("routes", "ok", f"The outbox goes to {recorded}.")
 
 
 def _lanes(access: Access, lanes: Sequence[LaneStatus]) -> list[Finding]:

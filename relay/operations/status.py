@@ -60,11 +60,8 @@ def _count(connection: sa.Connection, lanes: _Lanes, now: float, *, exact: bool)
     def waits_since(lane: LaneStatus, time: float) -> None:
         lane.oldest_age = max(lane.oldest_age or 0.0, now - time)
 
-    holding = set()
     for row in census.count_parked(connection):
         lane = lanes[row.lane]
-        if row.holding:
-            holding.add(row.lane)
         if row.state == State.DELAYED:
             lane.delayed = row.total - row.due
             lane.ready = row.due
@@ -83,8 +80,10 @@ def _count(connection: sa.Connection, lanes: _Lanes, now: float, *, exact: bool)
         lane = lanes[name]
         total, oldest = census.count_ready(connection, name)
         compared = total if exact else min(total, census.HEAD)
-        held = census.count_unmoved(connection, name, compared) if name in holding else 0
-        all_compared &= name not in holding or compared == total
+        held = 0
+        if census.has_holds(connection, name):
+            held = census.count_unmoved(connection, name, compared)
+            all_compared &= compared == total
         lane.ready += total - held
         lane.held += held
         if total > held and oldest is not None:

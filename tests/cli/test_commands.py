@@ -1,11 +1,15 @@
 import json
 import sqlite3
+from pathlib import Path
 
 import pytest
+import typer
 
+from relay.cli import cli
 from relay.operations import Operations, Unavailable
 from tests.operations.support import lane, numbers
 from tests.support.relays import send
+from tests.support.servers import free_port
 
 
 def data(result):
@@ -54,10 +58,10 @@ def test_run_finds_the_application_in_the_current_folder(relay, worker, engine, 
 
 def test_a_stray_relay_is_refused_unless_it_reroutes(relay, worker, url):
     relay("run", worker, "--until-idle")
-    stray = ["run", "-d", url, "--until-idle", "--broker", "http://127.0.0.1:1/hook"]
+    stray = ["run", "-d", url, "--until-idle", "--broker", f"redis://127.0.0.1:{free_port()}"]
     assert "--reroute" in relay(*stray, code=2).stderr
     relay(*stray, "--reroute")
-    assert data(relay("status", "-d", url, "--json"))["destination"] == "webhook"
+    assert data(relay("status", "-d", url, "--json"))["destination"] == "redis"
 
 
 @pytest.mark.usefixtures("database")
@@ -170,3 +174,10 @@ def down():
 
 def interrupt():
     raise KeyboardInterrupt
+
+
+def test_the_manual_names_every_command():
+    manual = (Path(__file__).parents[2] / "docs/cli.md").read_text()
+    commands = typer.main.get_command(cli).commands
+    for name in [*commands.keys() - {"dead"}, *(f"dead {name}" for name in commands["dead"].commands)]:
+        assert f"`relay {name}`" in manual

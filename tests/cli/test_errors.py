@@ -10,7 +10,8 @@ from tests.support.servers import free_port
 
 COMMANDS = [
     "status", "migrate", "run", "dashboard", "search k", "pause outbox", "dead list", "dead show x",
-    "dead redrive --all", "replay --group g", "subscribe --group g --topic t", "unsubscribe g -y", "sagas list",
+    "dead redrive --all", "replay --group g", "subscribe --group g --topic t", "unsubscribe g -y",
+    "sagas list",
 ]  # fmt: skip
 
 

@@ -144,7 +144,8 @@ def test_a_pooler(url, tmp_path):
     direct, port = sa.make_url(url), free_port()
     login = f"user={direct.username}" + (f" password={direct.password}" if direct.password else "")
     (tmp_path / "pooler.ini").write_text(
-        f"[databases]\n* = host={direct.host} port={direct.port} {login}\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
+        f"[databases]\n* = host={direct.host} port={direct.port} {login}\n"
+        "[pgbouncer]\nlisten_addr = 127.0.0.1\n"
         f"listen_port = {port}\nunix_socket_dir =\nauth_type = any\npool_mode = transaction\n"
     )
     user = ["-u", "nobody"] if getpass.getuser() == "root" else []
