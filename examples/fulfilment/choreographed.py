@@ -24,7 +24,7 @@ def confirm(session: Session, message: Message[Purchase]) -> None:
     set_status(session, message.payload.id, "confirmed")
 
 
-def reject(session: Session, message: Message[dict[str, str]]) -> None:
+def reject(session: Session, message: Message[object]) -> None:
     set_status(session, str(message.key), "rejected")
 
 

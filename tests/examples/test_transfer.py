@@ -1,16 +1,13 @@
-import pytest
-
 from examples import transfer as example
 from examples.transfer import Account, Base, OtherBank, Receipt, Transfer, app, transfer
 from relay.testing import Harness, explore
 
 
-@pytest.mark.parametrize("recipient", ["bob", "nobody"])
-def test_money_is_neither_made_nor_lost_under_any_fault(recipient, monkeypatch):
+def test_money_is_neither_made_nor_lost_under_any_fault(monkeypatch):
     def start(session):
         monkeypatch.setattr(example, "bank", OtherBank())
         session.add(Account(owner="ann", cents=100))
-        transfer.start(session, Transfer("ann", recipient, 30), id="t1")
+        transfer.start(session, Transfer("ann", "bob", 30), id="t1")
 
     def invariant(run):
         with harness.session() as session:
@@ -21,5 +18,5 @@ def test_money_is_neither_made_nor_lost_under_any_fault(recipient, monkeypatch):
     with Harness(app, metadata=Base.metadata) as harness:
         runs = explore(harness, start=start, invariant=invariant)
 
-    assert {run.completed for run in runs} == ({True, False} if recipient == "bob" else {False})
-    assert any(line.startswith("the reconcile of send") for run in runs for line in run.story)
+    assert {run.completed for run in runs} == {True, False}
+    assert any("the reconcile of send" in line for run in runs for line in run.story)

@@ -171,11 +171,26 @@ def test_it_finds_two_endings_of_a_choreography_that_race():
     def deliver(session, message):
         publish(session, "parcel.arrived", {}, key=message.key)
 
-    with Harness(app, metadata=metadata) as harness:
-        with pytest.raises(ExplorationFailed, match=r"parcel\.arrived contradicts order\.expired"):
-            explore(harness, start=start, invariant=invariant)
-        runs = explore(harness, start=start, invariant=invariant, allow_stuck=True)
-    assert {run.instance.status for run in runs} == {"completed", "compensated", "stuck"}
+    with Harness(app, metadata=metadata) as harness, pytest.raises(ExplorationFailed) as raised:
+        explore(harness, start=start, invariant=invariant)
+
+    assert "parcel.arrived contradicts order.expired" in str(raised.value)
+    assert all(run.title.endswith("until after the timeouts") for run in raised.value.failures)
+
+
+def test_stuck_sagas_can_be_allowed():
+    def broken(ctx):
+        raise OSError
+
+    sticks = Saga("sticks", retry=Retry(attempts=1), steps=[Call(broken, pivot=True)])
+    with Harness(Relay(PRODUCTION, sagas=[sticks])) as harness:
+        runs = explore(
+            harness,
+            start=lambda session: sticks.start(session, {}),
+            invariant=lambda run: run.instance.ended,
+            allow_stuck=True,
+        )
+    assert {run.instance.status for run in runs} == {"stuck", "compensated"}
 
 
 def test_it_catches_a_handler_that_cannot_run_twice():
