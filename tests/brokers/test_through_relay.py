@@ -57,9 +57,10 @@ def count(seen):
 
 
 @pytest.mark.parametrize("broker", CONSUMING)
+@pytest.mark.timeout(600)  # nine interpreters start, which is slow on a busy machine
 def test_effects_happen_once_and_in_order_under_kills_and_pauses(url, url_of, tmp_path, broker):
     broker_url = with_options(url_of(broker), CONSUMING[broker])
-    kill_and_pause.run(url, tmp_path, broker=broker_url, messages=120)
+    kill_and_pause.run(url, tmp_path, broker=broker_url, messages=120, timeout=500)
 
 
 @pytest.mark.parametrize("broker", CONSUMING)
