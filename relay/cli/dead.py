@@ -17,7 +17,18 @@ from relay.cli.common import (
     operations,
     split_app,
 )
-from relay.cli.output import Listing, confirm, counted, plain, print_json, progress_bar, say, show, when
+from relay.cli.output import (
+    Listing,
+    confirm,
+    counted,
+    plain,
+    print_json,
+    progress_bar,
+    say,
+    show,
+    show_entries,
+    when,
+)
 
 if TYPE_CHECKING:
     from relay.operations import DeadFilter, DeadLetter, DeadLetterDetail, DeadPage, Operations
@@ -69,7 +80,6 @@ def list_(
         print_json(letters)
     elif letters:
         listing = Listing("Id", "Group", "Topic", "Key", ">Holds", "Why")
-        listing.columns[0].no_wrap = all(len(each.id) <= 40 for each in letters)  # so that it can be copied
         for each in letters:
             listing.add(
                 each.id,
@@ -79,7 +89,7 @@ def list_(
                 f"{each.holds_back:,}",
                 f"{each.reason}: {each.cause}",
             )
-        show(listing)
+        show_entries(listing)
     else:
         say(
             "No dead letter fits."

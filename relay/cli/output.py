@@ -63,6 +63,20 @@ class Listing(Table):
         self.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in cells))
 
 
+def show_entries(listing: Listing) -> None:
+    """As a table if that fits. Otherwise a few lines for each row, so that no id is broken in two."""
+    screen = console()
+    if screen.measure(listing, options=screen.options.update_width(_PIPE_WIDTH)).maximum <= screen.width:
+        screen.print(listing)
+        return
+    headings = [str(column.header).lower() for column in listing.columns[1:-1]]
+    for first, *middle, last in zip(*(map(str, column.cells) for column in listing.columns), strict=True):
+        say(first, "bold")
+        say("  " + ", ".join(f"{name} {cell}" for name, cell in zip(headings, middle, strict=True) if cell))
+        if last:
+            say(f"  {last}")
+
+
 def confirm(question: str, *, yes: bool, final: bool = True) -> None:
     """Go on only with consent. What is not `final` needs none where nobody is at a terminal."""
     if yes or not (final or sys.stdin.isatty()):

@@ -23,7 +23,19 @@ from relay.cli.common import (
     operations,
     split_app,
 )
-from relay.cli.output import Listing, console, counted, plain, print_json, progress_bar, say, show, span, when
+from relay.cli.output import (
+    Listing,
+    console,
+    counted,
+    plain,
+    print_json,
+    progress_bar,
+    say,
+    show,
+    show_entries,
+    span,
+    when,
+)
 
 if TYPE_CHECKING:
     from relay.operations import Found, LaneStatus, Operations, Status
@@ -183,7 +195,7 @@ def search(
             listing.add(
                 each.id, each.topic, each.key, each.lane, each.state, when(each.created_at), each.cause
             )
-        show(listing)
+        show_entries(listing)
     if after:
         say(f"There may be more: add --after {after}", "dim", stderr=True)
     if not found:

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 import typer
+from rich.console import Console
 
-from relay.cli import cli
+from relay.cli import cli, output
 from relay.operations import Operations, Unavailable
 from tests.operations.support import lane, numbers
 from tests.support.relays import send
@@ -125,6 +126,16 @@ class TestWithADatabase:
         monkeypatch.setattr("typer.confirm", lambda *_, **__: bool(shop.kill(3)))
         assert data(relay("dead", "discard", "--all", "--json")) == {"discarded": 2}
         assert data(relay("dead", "redrive", "--all", "--json")) == {"redriven": 1}
+
+    def test_a_narrow_terminal_keeps_ids_whole(self, relay, shop, monkeypatch):
+        monkeypatch.setattr(output, "console", lambda stderr=False: Console(width=60, stderr=stderr))
+        [poison] = shop.kill(1, key="k")
+        assert relay("dead", "list").stdout.splitlines() == [
+            poison,
+            "  group billing, topic order.placed, key k, holds 0",
+            "  rejected: card declined for order.placed",
+        ]
+        assert relay("search", "k").stdout.splitlines().count(poison) == 2
 
     def test_search(self, relay, shop):
         ids = shop.send(1, 2, 3, key="user:7")
