@@ -17,8 +17,9 @@ class Consumer(ABC):
 
     @abstractmethod
     async def receive(self, limit: int, wait: float) -> Sequence[Message[Any]]:
-        """Up to `limit` messages, in stream order. Returns none only if none came within `wait` seconds.
+        """Up to `limit` messages, in stream order. After `wait` seconds with none, returns none.
 
+        That must mean that nothing waits in the broker, since `until_idle` relies on it.
         Topics that the group did not ask for may be among them. Raising closes this consumer.
         """
 

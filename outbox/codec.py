@@ -14,19 +14,37 @@ JSON = "application/json"
 BINARY = "application/octet-stream"
 MAX_SIZE = 1_000_000
 
+_CONTAINERS = (dict, list, tuple)
+
 
 def encode(payload: object, *, max_size: int = MAX_SIZE) -> tuple[bytes, str]:
     """Return the body and its content type."""
     if isinstance(payload, bytes | bytearray | memoryview):
-        body, content_type = bytes(payload), BINARY
-    else:
-        body, content_type = to_json(payload), JSON
-    if len(body) > max_size:
-        raise InvalidMessage(
-            f"The payload is {len(body):,} bytes and the limit is {max_size:,}. Store the data elsewhere "
-            "and send a reference, or pass a larger max_size= if your broker allows it."
-        )
-    return body, content_type
+        if (size := memoryview(payload).nbytes) <= max_size:
+            return bytes(payload), BINARY
+    elif (size := _least_size(payload, max_size)) <= max_size:
+        body = to_json(payload)
+        if (size := len(body)) <= max_size:
+            return body, JSON
+    raise InvalidMessage(
+        f"The payload is at least {size:,} bytes, or contains itself, and the limit is {max_size:,}. Store "
+        "the data elsewhere and send a reference, or pass a larger max_size= if your broker allows it."
+    )
+
+
+def _least_size(payload: object, limit: int) -> int:
+    """A lower bound that stops past `limit`. The encoder cannot stop, and shared parts multiply in it."""
+    size, todo = 0, [payload]
+    for value in todo:
+        kind = type(value)
+        if kind is str or kind is bytes:
+            size += len(value)  # type: ignore[arg-type]
+        elif isinstance(value, _CONTAINERS):
+            size += 2 * len(value)
+            if size > limit:
+                break
+            todo += value.values() if isinstance(value, dict) else value
+    return size
 
 
 def to_json(value: object) -> bytes:

@@ -24,8 +24,12 @@ _EXAMPLES = (
 def parse_url(text: str | sa.URL) -> sa.URL:
     if isinstance(text, str):
         scheme, separator, rest = text.strip().partition("://")
-        if "sqlite" not in scheme.lower() and re.match(r"[^/]*@[^/]*@", rest):
+        if "sqlite" not in scheme.lower() and re.match(r"[^@]*@[^?]*@", rest):
             raise ConfigurationError("The database URL has two '@'. Write an '@' in the password as %40.")
+        if "sqlite" not in scheme.lower() and re.match(r"[^:@?]*/[^:?]*:[^@]*@", rest):
+            raise ConfigurationError(
+                "The database URL has a '/' before its password. Remove it, or write %2F."
+            )
         text = scheme.lower() + separator + rest
     try:
         return sa.make_url(text)
@@ -157,4 +161,10 @@ class Database:
             raise ConfigurationError(
                 f"The driver for {self.dialect.name} is not installed ({error}). "
                 f"Run: pip install 'sagabox[{self.dialect.extra}]'"
+            ) from None
+        except (sa.exc.ArgumentError, TypeError, ValueError):
+            # Never quoted: an option may hold a password.
+            raise ConfigurationError(
+                f"An option in the URL of {self} has a value that its driver cannot use. "
+                "Check what follows the '?': timeouts and ports are plain numbers."
             ) from None

@@ -92,6 +92,8 @@ def create(op: Operations, schema: str | None) -> None:
     index("due", parked, ["lane", "due_at", "ref"], "due_at IS NOT NULL")
     index("holds", parked, ["lane", "holds", "seq"], "holds IS NOT NULL")
     index("dead", parked, ["state", "ref"], "state = 'dead'")
+    if not postgresql:  # which counts these quickly without it
+        index("census", parked, ["state", "lane", "reason", "cause", "parked_at", "due_at", "created_at"])
 
     history = table(
         "history",
