@@ -69,7 +69,8 @@ class CrashWatch:
         if delivery.settled:
             return
         with suppress(Outage, Conflict, settling.Fenced):
-            return await _count(delivery, crashes)
+            await _count(delivery, crashes)
+            return
         if len(self._survived) > self._window_size:
             self._survived.clear()  # most have gone to other relays
         self._survived.update({message.seq: crashes for message in delivery.messages})
