@@ -1,7 +1,6 @@
 """Run a workload through faults on private servers, and check that every promise was kept."""
 
 import argparse
-import signal
 import sys
 from collections import Counter
 from dataclasses import replace
@@ -18,7 +17,6 @@ def main():
     parser.add_argument("--without", choices=list(tripwires.SAFEGUARDS), help="switch a safeguard off")
     parser.add_argument("--keep", action="store_true", help="keep the logs and journals of a good run too")
     options = parser.parse_args()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # so that the servers stop too
     if options.profile == "handover":
         from tests.faults import handover
 

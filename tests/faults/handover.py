@@ -8,7 +8,6 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -19,7 +18,7 @@ from relay import Relay
 from relay.operations import Operations
 from tests.faults.actors import processes
 from tests.faults.records import engine_for, note
-from tests.faults.servers import database_server
+from tests.faults.servers import cleaning_up, database_server
 from tests.support.servers import wait_until
 
 DEFAULT_LEASE = 10
@@ -41,7 +40,7 @@ def main(database, seed):
 
 def measure(database, *, lease, rounds, seed=1):
     chance, found = random.Random(seed), {signal.SIGKILL: [], signal.SIGTERM: []}
-    with ExitStack() as stack:
+    with cleaning_up() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sagabox-handover-")))
         url = f"sqlite:///{folder}/shop.db"
         if database != "sqlite":

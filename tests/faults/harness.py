@@ -6,7 +6,7 @@ import signal
 import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from tests.faults.nemesis import Nemesis
 from tests.faults.operators import Operator
 from tests.faults.proxy import Proxy
 from tests.faults.records import accounts, engine_for, metadata, note, notes
-from tests.faults.servers import database_server
+from tests.faults.servers import cleaning_up, database_server
 from tests.faults.writers import ACCOUNTS
 from tests.support.own_servers import own_server
 
@@ -72,7 +72,7 @@ class Outcome:
 def run(plan, folder=None, *, keep=False):
     """The logs, the journals and the history stay in a new folder if a promise was broken."""
     started, folder = time.monotonic(), Path(tempfile.mkdtemp(prefix="sagabox-faults-", dir=folder))
-    with ExitStack() as stack:
+    with cleaning_up() as stack:
         history = _Run(plan, folder, stack).perform()
     violations, operator = checker.check(history), Counter(action for action, _ in notes(folder, "operator"))
     faults = notes(folder, "faults")
@@ -160,8 +160,9 @@ class _Run:
                 return self._alarm("The workload and the faults did not finish in time.")
             if elapsed >= next_look:
                 next_look, struck = elapsed + 0.25, len(notes(self.folder, "faults"))
-                # Past its share the workload goes on, so that the last faults have something to hit.
-                self._allow([share * elapsed / plan.seconds for share in shares])
+                # Past its share the workload trickles on, so that the last faults have something to hit.
+                due = min(elapsed / plan.seconds, 0.9 + 0.1 * elapsed / plan.seconds)
+                self._allow([share * due for share in shares])
             # Faults keep pace with the work, or on a busy machine they would leave it no time.
             written = min(sum(w.quota[2 + n] + 1 for w in self.writers) / (shares[n] + 1) for n in (0, 1))
             if elapsed >= next_fault and struck <= plan.faults * (written / _WRITERS + 0.1):

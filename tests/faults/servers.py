@@ -5,7 +5,8 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from contextlib import contextmanager, suppress
+import threading
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -79,6 +80,16 @@ def _has_ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.Error:
         return True
+
+
+@contextmanager
+def cleaning_up():
+    """A stack that unwinds on SIGTERM too, which would otherwise leave the servers running."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGTERM, before)
+        yield stack
 
 
 @contextmanager
