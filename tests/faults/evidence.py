@@ -41,7 +41,8 @@ def backlog(engines):
 def progress(engines):
     """Whether all seems done, and a value that changes while anything is being done."""
     posted = _rows(engines[:1], "SELECT topic, sum(size), count(junk) FROM writes GROUP BY topic")
-    handled = dict(_rows(engines[:1], "SELECT handler, sum(size) FROM effects GROUP BY handler"))
+    sums = _rows(engines[:1], "SELECT handler, sum(size) FROM effects GROUP BY handler")
+    handled = {handler: int(size) for handler, size in sums}
     behind = any(handled.get(name, 0) < size - junk for topic, size, junk in posted for name in GROUPS[topic])
     waiting = sum(_count(engines, rest) for rest in [*_WAITING, _UNENDED])
     return not behind and not waiting, (handled, _count(engines, "FROM steps"))

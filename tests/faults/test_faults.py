@@ -33,7 +33,7 @@ def test_every_promise_holds_under_faults(plan, tmp_path):
         ("key-hold", {"trouble": 1}, "out of order"),
         ("barrier", {"messages": 0, "sagas": 6, "only_saga": ("remote", "slow")}, "doubled step"),
     ],
-    ids=lambda value: value if value in ("fence", "dedupe", "key-hold", "barrier") else "",
+    ids=["fence", "dedupe", "key-hold", "barrier"],
 )
 def test_the_checker_notices_a_safeguard_that_is_off(safeguard, aim, violation, tmp_path):
     outcome = harness.run(replace(QUIET, without=safeguard, **{"only_faults": []} | aim), tmp_path)
