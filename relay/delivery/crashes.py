@@ -2,12 +2,15 @@
 
 After a relay has died, its successor counts a crash against each of the first messages before running it.
 The count is taken back when the run ends, however it ends. A message that is read with a count is a
-suspect, and suspects run one at a time, so that only the guilty one is counted again.
+suspect. Suspects run a batch at a time, and for their last chance a message at a time, so that only the
+guilty one is counted out.
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+
+import sqlalchemy as sa
 
 from outbox.store import settling
 from outbox.store.rows import BEFORE_ALL, Stored
@@ -43,8 +46,8 @@ class CrashWatch:
     async def deliver(self, delivery: Delivery, deliver: Deliver) -> Failures | None:
         crashes = max(message.crashes for message in delivery.messages)
         if not crashes:
-            return await self._counted(delivery, deliver, crashes)
-        if len(delivery.messages) > 1:
+            return await self._counted(delivery, deliver)
+        if len(delivery.messages) > 1 and crashes >= MOST_CRASHES - 1:
             raise Split
         if crashes >= MOST_CRASHES:
             raise Crashed(
@@ -52,19 +55,20 @@ class CrashWatch:
                 "Look for a crash or a lack of memory in its handler, then redrive it."
             )
         async with self._one_suspect:
-            return await self._counted(delivery, deliver, crashes)
+            return await self._counted(delivery, deliver)
 
-    async def _counted(self, delivery: Delivery, deliver: Deliver, crashes: int) -> Failures | None:
+    async def _counted(self, delivery: Delivery, deliver: Deliver) -> Failures | None:
+        before = {message.seq: message.crashes for message in delivery.messages}
         try:
-            await _count(delivery, crashes + 1)
+            await _count(delivery, {seq: crashes + 1 for seq, crashes in before.items()})
             failures = await deliver(delivery)
         except Exception:
-            await self._take_back(delivery, crashes)  # it may not have come as far as its crash
+            await self._take_back(delivery, before)  # it may not have come as far as its crash
             raise
-        await self._take_back(delivery, 0)
+        await self._take_back(delivery, dict.fromkeys(before, 0))
         return failures
 
-    async def _take_back(self, delivery: Delivery, crashes: int) -> None:
+    async def _take_back(self, delivery: Delivery, crashes: Mapping[int, int]) -> None:
         """At once, since the next suspect may kill the process before these are settled."""
         if delivery.settled:
             return
@@ -73,8 +77,13 @@ class CrashWatch:
             return
         if len(self._survived) > self._window_size:
             self._survived.clear()  # most have gone to other relays
-        self._survived.update({message.seq: crashes for message in delivery.messages})
+        self._survived.update(crashes)
 
 
-async def _count(delivery: Delivery, crashes: int) -> None:
-    await delivery.transact(lambda db: settling.count_crashes(db, delivery.claim, delivery.messages, crashes))
+async def _count(delivery: Delivery, crashes: Mapping[int, int]) -> None:
+    def write(connection: sa.Connection) -> None:
+        for count in set(crashes.values()):
+            alike = [message for message in delivery.messages if crashes[message.seq] == count]
+            settling.count_crashes(connection, delivery.claim, alike, count)
+
+    await delivery.transact(write)

@@ -34,6 +34,7 @@ class Setup:
     seed: int
     lease: float
     singles: float
+    longest_run: int
     trouble: float
     horizon: float
     only_saga: tuple[str, str] | None

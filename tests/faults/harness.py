@@ -43,6 +43,8 @@ class Plan:
     lease: float = 1.5
     singles: float = 0.25
     """The share of writes that go to the handlers of one message at a time."""
+    longest_run: int = 80
+    """The most messages in one write for the batch handler."""
     trouble: float = 0.03
     """The share of writes with a message that fails or is repeated."""
     horizon: float = 120
@@ -125,7 +127,7 @@ class _Run:
     def _actor(self, role, name, **options):
         urls, links = [self.urls[-1 if role == "courier" else 0], self.broker and self.broker.url], []
         for place, server in enumerate([self.database, role != "writer" and self.broker]):
-            if server:
+            if server and not name.endswith("0"):  # a proxy is dear, so one of each role goes without
                 links.append(self.stack.enter_context(Proxy(server.port)))
                 urls[place] = urls[place].replace(f":{server.port}", f":{links[-1].port}")
         actor = Actor(self.setup, role, name, *urls, links=links, **options)

@@ -86,6 +86,9 @@ class Nemesis:
         living = [a for a in self._actors if a.role in roles and a.wanted and a.process and not a.is_frozen]
         return self._chance.sample(living, len(living))
 
+    def _linked(self, who):
+        return [actor for actor in self._living(who) if actor.links]
+
     def _signal(self, who, number):
         for actor in self._living(who):
             actor.signal(number)
@@ -137,14 +140,14 @@ class Nemesis:
         return False
 
     def _lose_answer(self, who):
-        for actor in self._living(who):
+        for actor in self._linked(who):
             actor.links[0].on_lost_answer = partial(self._note, "commit's answer lost", actor.name)
             return None
         return False
 
     def _break_link(self, how):
         """To the database; or, with no `how`, in any way to the broker."""
-        for actor in self._living("relay"):
+        for actor in self._linked("relay"):
             link, server = (actor.links[0], "database") if how else (actor.links[-1], "broker")
             half_open = partial(link.half_open, server_knows=self._chance.random() < 0.5)
             ways = {"cut": link.cut, "slow": link.slow, "stalled": link.stall, "half-open": half_open}

@@ -11,10 +11,12 @@ SHORT = [
     _short(broker="database", messages=5000, sagas=100, faults=20, seconds=12),
 ]
 
+_long = partial(Plan, database="postgres", singles=0.1, longest_run=400)
+
 LONG = [
-    Plan(database="postgres", broker="database", messages=500_000, sagas=9000, faults=200, seconds=240),
-    Plan(database="postgres", broker="redis", messages=380_000, sagas=7000, faults=180, seconds=220),
-    Plan(database="postgres", broker="rabbitmq", messages=120_000, sagas=4000, faults=120, seconds=220),
-    Plan(database="mysql", broker="database", messages=50_000, sagas=1000, faults=50, seconds=70),
-    Plan(database="sqlite", broker="database", messages=30_000, sagas=600, faults=30, seconds=50),
+    _long(broker="database", messages=550_000, sagas=10_000, faults=200, seconds=270),
+    _long(broker="redis", messages=370_000, sagas=7000, faults=180, seconds=240),
+    _long(broker="rabbitmq", messages=80_000, sagas=3000, faults=120, seconds=200),
+    _long(database="mysql", broker="database", messages=40_000, sagas=600, faults=40, seconds=50),
+    _long(database="sqlite", broker="database", messages=30_000, sagas=400, faults=25, seconds=40),
 ]

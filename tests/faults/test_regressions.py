@@ -60,3 +60,23 @@ def test_outages_and_rebalancing_are_not_counted_as_crashes(url, engine):
     with in_background(app):
         wait_until(lambda: not ready(engine))
     assert (len(calls), parked(engine)) == (5, [])
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_one_crash_does_not_make_a_batch_run_a_message_at_a_time(url, engine):
+    suspects(url, engine, *range(200))
+    app, sizes = Relay(url), []
+    app.handler("order.placed", group="orders", batch=100)(lambda messages: sizes.append(len(messages)))
+    app.run(until_idle=True)
+    assert sizes == [100, 100]
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_only_the_guilty_message_of_a_batch_is_blamed(url, engine):
+    suspects(url, engine, 1, 2, "guilty", 3)
+    script = WORKER.replace('group="orders"', 'group="orders", batch=10').replace(
+        'message.payload == "guilty"', 'any(each.payload == "guilty" for each in message)'
+    )
+    endings = [subprocess.run([sys.executable, "-c", script, url]).returncode for _ in range(3)]
+    assert endings == [-signal.SIGKILL] * 2 + [0]
+    assert [(row.body, row.reason) for row in parked(engine)] == [(b'"guilty"', "crashed")]

@@ -16,7 +16,7 @@ ACCOUNTS = {
     "ledger.bulk": [f"b{number}" for number in range(150)],
     "ledger.single": [f"s{number}" for number in range(50)],
 }
-_KINDS = ["local"] * 3 + ["remote", "choreographed"]
+_KINDS = ["local"] * 8 + ["remote", "choreographed"]
 _FATES = {
     "local": {"plain": 70, "refused": 15, "flaky": 5, "slow": 5, "waits": 5},
     "remote": {"plain": 65, "refused": 10, "declined": 10, "flaky": 10, "slow": 3, "silent": 2},
@@ -76,7 +76,7 @@ class Writer:
         chance, token = self._chance, next(self._tokens)
         if chance.random() < 0.02:
             return self._post_later(session, token)
-        size = chance.randint(1, 80 if topic == "ledger.bulk" else 4)
+        size = chance.randint(1, self._setup.longest_run if topic == "ledger.bulk" else 4)
         mine = accounts.c.name == account
         session.execute(accounts.update().where(mine).values(written=accounts.c.written + size))
         first = session.scalar(sa.select(accounts.c.written).where(mine)) - size + 1
