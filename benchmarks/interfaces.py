@@ -1,4 +1,4 @@
-"""Messages a second through each database, handler style, payload size and spread of keys.
+"""Messages or sagas a second through each database, handler style, payload size and spread of keys.
 
 python -m benchmarks.interfaces [--scale 0.2] [--rounds 3] [DATABASE ...]
 """
@@ -7,7 +7,7 @@ import argparse
 from functools import partial
 from typing import Any
 
-from benchmarks import drain
+from benchmarks import drain, sagas
 from benchmarks.trials import medians
 
 WORK: dict[str, tuple[Any, int, dict[str, Any]]] = {
@@ -23,6 +23,8 @@ WORK: dict[str, tuple[Any, int, dict[str, Any]]] = {
     "`async def` handler, one commit each": (drain.to_handler, 3000, {"style": "transactional_async"}),
     "`def` handler, no transaction": (drain.to_handler, 10_000, {"style": "plain"}),
     "`async def` handler, no transaction": (drain.to_handler, 20_000, {"style": "plain_async"}),
+    "Three-step sagas, `def`": (sagas.ours, 600, {}),
+    "Three-step sagas, `async def`": (sagas.ours, 600, {"asynchronous": True}),
 }
 
 

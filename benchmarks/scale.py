@@ -1,20 +1,25 @@
 """Whether a relay on PostgreSQL stays flat: over backlogs, beside waiting messages, and over time.
 
-python -m benchmarks.scale backlog|waiting|soak|snapshot [--scale 0.1]
+python -m benchmarks.scale backlog|waiting|snapshot|sagas|soak [--scale 0.1]
 """
 
 import argparse
-import resource
+import os
+import subprocess
+import sys
+import tempfile
 import threading
 import time
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
 
-from benchmarks import drain
-from benchmarks.trials import SPAWN, Nothing, isolated, medians, scratch, settle_down, write_backlog
+from benchmarks import sagas
+from benchmarks.trials import SPAWN, isolated, medians, scratch, settle_down, write_backlog
 from relay import Relay
+from tests.faults.servers import database_server
 
 COLUMNS = "lane, part, id, topic, key, content_type, body"
 SIZES = (
@@ -38,10 +43,26 @@ def _generate(
         )
 
 
+_RELAY = """
+import re, sys, time
+from outbox import Broker
+from relay import Relay
+
+class Nothing(Broker):
+    async def publish(self, messages):
+        pass
+
+started = time.perf_counter()
+Relay(sys.argv[1], broker=Nothing()).run(until_idle=True)
+print(time.perf_counter() - started, re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+
+
 def _drain(url: str, engine: sa.Engine, count: int) -> dict[str, float]:
-    broker = Nothing()
-    rate = drain.timed(Relay(url, broker=broker), engine, count, lambda: broker.count)
-    return {"µs a message": 1e6 / rate, "peak MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
+    """In a process that imports nothing else, so that its memory is the relay's."""
+    settle_down(engine)
+    seconds, kilobytes = map(float, subprocess.check_output([sys.executable, "-c", _RELAY, url]).split())
+    return {"µs a message": seconds / count * 1e6, "peak MB": kilobytes / 1000}
 
 
 def backlog(count: int) -> dict[str, float]:
@@ -118,7 +139,11 @@ def soak(seconds: float, rate: int, *, snapshot: bool) -> None:
                 flush=True,
             )
         writer.join()
-        print(f"A backlog then drains at {burst():,.0f} a second.")
+        print(f"A backlog then drains at {burst():,.0f} a second.", flush=True)
+        if snapshot:
+            holder.rollback()
+            settle_down(engine)
+            print(f"With the snapshot closed and the tables vacuumed: {burst():,.0f} a second.")
         app.stop()
         relay.join()
 
@@ -126,7 +151,6 @@ def soak(seconds: float, rate: int, *, snapshot: bool) -> None:
 def under_snapshot(count: int, *, snapshot: bool) -> float:
     with scratch() as (url, engine), engine.connect() as holder:
         _generate(engine, count)
-        settle_down(engine)
         if snapshot:
             holder.execution_options(isolation_level="REPEATABLE READ").exec_driver_sql(
                 "SELECT 1 FROM pg_class"
@@ -136,19 +160,23 @@ def under_snapshot(count: int, *, snapshot: bool) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["backlog", "waiting", "snapshot", "soak"])
+    parser.add_argument("what", choices=["backlog", "waiting", "snapshot", "sagas", "soak"])
     parser.add_argument("--scale", type=float, default=1)
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--hold-snapshot", action="store_true", help="throughout the soak")
     options = parser.parse_args()
     million = int(1_000_000 * options.scale)
     if options.what == "soak":
-        isolated(partial(soak, 1200 * options.scale, 1000, snapshot=options.hold_snapshot))
+        # On a server of its own, which is sure to have autovacuum on.
+        with tempfile.TemporaryDirectory() as logs, database_server("postgres", Path(logs)) as server:
+            os.environ["SAGABOX_TEST_POSTGRES"] = server.url
+            isolated(partial(soak, 1200 * options.scale, 1000, snapshot=options.hold_snapshot))
         return
     trials: dict[str, Any] = {
         "backlog": {f"{n:,}:": partial(backlog, n) for n in (million // 20, million // 2, million * 5)},
         "waiting": {f"{s}:": partial(beside, s, million, million // 5) for s in ("none", "held", "delayed")},
         "snapshot": {f"snapshot {s}:": partial(under_snapshot, million, snapshot=s) for s in (False, True)},
+        "sagas": {"100,000 waiting:": partial(sagas.beside_waiting, 2000, million // 10)},
     }[options.what]
     for name, figure in medians(trials, options.rounds).items():
         print(f"{name} {figure:,.1f}")

@@ -35,8 +35,11 @@ def _fill(session: Any, way: str, messages: int) -> None:
             session.add(OutboxRow(topic="order.placed", payload=BODY))
 
 
-def added_time(laps: int, *, asynchronous: bool) -> dict[str, float]:
-    """Microseconds that messages add to a transaction with one row: the median of short, alternating laps."""
+def added_time(laps: int, *, asynchronous: bool, gap: float = 0) -> dict[str, float]:
+    """Microseconds that messages add to a transaction with one row: medians, over short, alternating laps.
+
+    After a `gap` between transactions, each of ours also pays for waking relays.
+    """
     variants = [("bare", 0), ("ours", 1), ("theirs", 1), ("ours", 10), ("theirs", 10)]
     spent: dict[tuple[str, int], list[float]] = defaultdict(list)
 
@@ -44,15 +47,17 @@ def added_time(laps: int, *, asynchronous: bool) -> dict[str, float]:
         async_engine = create_async_engine(with_driver(url, ASYNCPG))
         for _ in range(laps):
             for variant in variants:
-                started = time.perf_counter()
                 for _ in range(20):
+                    if gap:
+                        time.sleep(gap)
+                    started = time.perf_counter()
                     if asynchronous:
                         async with AsyncSession(async_engine) as async_session, async_session.begin():
                             _fill(async_session, *variant)
                     else:
                         with Session(engine) as session, session.begin():
                             _fill(session, *variant)
-                spent[variant].append((time.perf_counter() - started) / 20 * 1e6)
+                    spent[variant].append((time.perf_counter() - started) * 1e6)
         await async_engine.dispose()
 
     with scratch() as (url, engine):

@@ -111,11 +111,11 @@ class Program(ABC, Generic[T]):
                 f"Waiting takes an {kind.__name__}, not a {type(engine).__name__}: each look needs a new "
                 "transaction. Commit the start, then use wait(engine, id) or wait_async(async_engine, id)."
             )
-        end, pause = time.monotonic() + seconds(timeout, "timeout", zero=True), 0.005
+        end, pause = time.monotonic() + seconds(timeout, "timeout", zero=True), 0.002
         yield 0
         while (left := end - time.monotonic()) > 0:
             yield min(pause, left)
-            pause = min(pause * 1.5, 0.25)
+            pause = min(pause * 1.25, 0.25)
 
     def _timed_out(self, id: Key) -> TimedOut:
         return TimedOut(

@@ -172,9 +172,9 @@ def save(
             )
         except sa.exc.IntegrityError:
             raise Overtaken from None
-    elif not _update(
+    elif not _update.count(
         connection, unless_cancelled, of_saga=record.saga, of_id=record.id, was=record.revision, **values
-    ).rowcount:
+    ):
         raise Overtaken
     if full:
         page = {"saga": record.saga, "id": record.id, "page": record.pages, "journal": journal}

@@ -83,16 +83,23 @@ def _scope(lane: str, source: str, topic: str) -> int:
     return int.from_bytes(digest, signed=True)
 
 
-def forget_sightings(connection: sa.Connection, older_than: float, limit: int) -> int:
-    """Trim a bounded number of remembered ids, and return how many."""
-    ids = list(set(_oldest_sightings(connection, age=older_than, limit=limit).scalars()))
-    return _forget(connection, ids=ids, age=older_than).rowcount if ids else 0
+def forget_sightings(
+    connection: sa.Connection, older_than: float, limit: int, since: float
+) -> tuple[int, float]:
+    """Trim a bounded number of remembered ids. Returns how many, and the `since` for the next call.
+
+    That spares it the rows trimmed before, which an open snapshot keeps in the index.
+    """
+    rows = _oldest_sightings(connection, age=older_than, limit=limit, since=since).all()
+    if not rows:
+        return 0, since
+    return _forget(connection, ids=list({row.id for row in rows}), age=older_than).rowcount, rows[0].at
 
 
 @Statement
 def _oldest_sightings(sql: Dialect) -> sa.Executable:
-    old = seen.c.at < sql.now - sa.bindparam("age")
-    return sa.select(seen.c.id).where(old).order_by(seen.c.at).limit(sa.bindparam("limit"))
+    old = seen.c.at.between(sa.bindparam("since"), sql.now - sa.bindparam("age"))
+    return sa.select(seen.c.id, seen.c.at).where(old).order_by(seen.c.at).limit(sa.bindparam("limit"))
 
 
 @Statement

@@ -72,9 +72,23 @@ def chosen(sql: Dialect) -> sa.ColumnElement[bool]:
 
 def remove(connection: sa.Connection, claim: Claim, batch: Sequence[Stored]) -> None:
     """Delete delivered messages. Their row locks decide between two relays, so the lease needs none."""
-    parts = list({message.part for message in batch})
-    if _remove(connection, **choose(claim.duty, batch), **claim.values(parts)).rowcount != len(batch):
+    values = claim.values(list({message.part for message in batch}))
+    if len(batch) == 1:
+        place = {"seq": batch[0].seq, "part": batch[0].part, "epoch": values["lease_epochs"]}
+        removed = _remove_one.count(connection, lane=claim.duty, **place)
+    else:
+        removed = _remove(connection, **choose(claim.duty, batch), **values).rowcount
+    if removed != len(batch):
         raise Fenced(f"Messages of {claim.duty} were settled elsewhere, or their lease has passed on.")
+
+
+@Statement
+def _remove_one(sql: Dialect) -> sa.Executable:
+    """A transactional handler's one statement of ours, so it is as easy to plan as can be."""
+    lane = sa.bindparam("lane", type_=sa.Text())
+    seq, part, epoch = (sa.bindparam(name, type_=sa.BigInteger()) for name in ("seq", "part", "epoch"))
+    held = sa.select(leases.c.epoch).where(leases.c.duty == lane, leases.c.part == part).scalar_subquery()
+    return sql.delete_by_key(messages).where(messages.c.lane == lane, messages.c.seq == seq, held == epoch)
 
 
 @Statement

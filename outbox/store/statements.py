@@ -1,6 +1,6 @@
 """Running our statements: each is built once for each dialect, and finds the tables' schema."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -33,12 +33,7 @@ def execute(connection: sa.Connection, statement: sa.Executable, values: Any = N
     try:
         return connection.execute(statement, values, execution_options=options)
     except sa.exc.StatementError as error:
-        error.hide_parameters = True
-        if fault_of(error, dialect_of(connection)) is Fault.NO_SCHEMA:
-            raise SchemaError(
-                "The sagabox tables are missing or too old in this database. "
-                "Run `relay migrate --database URL`, or call outbox.migrate(engine)."
-            ) from error
+        _explain(connection, error)
         raise
 
 
@@ -51,17 +46,39 @@ def fault_of(error: BaseException, dialect: Dialect) -> Fault:
 class Statement:
     """Decorates `build(dialect, *shape)`. Call it with a connection, the shape, and values by name."""
 
-    def __init__(self, build: Callable[..., sa.Executable]) -> None:
+    def __init__(self, build: Callable[..., Any]) -> None:
         self._build = cache(build)
 
     def __call__(self, connection: sa.Connection, /, *shape: Hashable, **values: Any) -> "Result":
         return execute(connection, self._build(dialect_of(connection), *shape), values)
 
+    def count(self, connection: sa.Connection, /, *shape: Hashable, **values: Any) -> int:
+        """The rows changed by a write that runs for each message. Values are text, bytes, numbers or None."""
+        return _write(connection, self._build(dialect_of(connection), *shape), values)
+
+
+def _write(connection: sa.Connection, statement: Any, values: Mapping[str, Any]) -> int:
+    try:
+        changed = dialect_of(connection).run_directly(connection, statement, schema_of(connection), values)
+    except sa.exc.StatementError as error:
+        _explain(connection, error)
+        raise
+    return execute(connection, statement, values).rowcount if changed is None else changed
+
+
+def _explain(connection: sa.Connection, error: sa.exc.StatementError) -> None:
+    error.hide_parameters = True
+    if fault_of(error, dialect_of(connection)) is Fault.NO_SCHEMA:
+        raise SchemaError(
+            "The sagabox tables are missing or too old in this database. "
+            "Run `relay migrate --database URL`, or call outbox.migrate(engine)."
+        ) from error
+
 
 def insert(connection: sa.Connection, table: sa.Table, rows: Rows) -> None:
     """Insert rows that all have the same columns, in order."""
     if len(rows) == 1:
-        execute(connection, _insert_one(table), rows[0])
+        _write(connection, _insert_one(table), rows[0])
     elif rows:
         dialect = dialect_of(connection)
         execute(connection, _insert_many(dialect, table, tuple(rows[0])), dialect.bind_many(rows))

@@ -21,9 +21,16 @@ _TALLY_SECONDS = 86400
 
 
 def retention(*, keep_history: float, dedupe_for: float) -> list[Chore]:
+    since = 0.0
+
+    def forget_ids(connection: sa.Connection) -> int:
+        nonlocal since
+        count, since = appending.forget_sightings(connection, dedupe_for, 2000, since)
+        return count
+
     return [
         lambda connection: history.trim(connection, tables.history, keep_history, 200),
-        lambda connection: appending.forget_sightings(connection, dedupe_for, 2000),
+        forget_ids,
         lambda connection: history.trim(connection, tables.tallies, _TALLY_SECONDS, 2000),
     ]
 

@@ -117,8 +117,7 @@ class Delivery:
 
     def finish(self, session: Session) -> None:
         """Write what the session holds, and settle the batch."""
-        session.commit()
-        self.settle(session.connection())
+        self.settle(transactions.flushed(session))
 
     async def transact(self, work: Callable[[sa.Connection], T]) -> T:
         """A transaction of our own statements. Its failure is never the messages' fault."""

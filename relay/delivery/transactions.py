@@ -37,6 +37,8 @@ class _Guard:
             setattr(connection, name, _refuse)
 
     def begin(self) -> None:
+        if not self.transaction.is_active:
+            _refuse()
         if not self.begun:
             self.begun = True
             self.store.database.dialect.begin_handler(self.connection, self.timeout, self.store.owner)
@@ -76,6 +78,32 @@ def _refuse(*_: Any) -> NoReturn:
 @sa.event.listens_for(_GuardedSession, "after_begin")
 def _begin(session: _GuardedSession, transaction: SessionTransaction, connection: sa.Connection) -> None:
     session.guard.begin()
+
+
+def flushed(session: Session) -> sa.Connection:
+    """Write what a guarded session holds, and return its connection for our own last statements."""
+    assert isinstance(session, _GuardedSession)
+    if session.in_transaction():
+        session.commit()
+    session.guard.begin()
+    return session.guard.connection
+
+
+def commit_and_go_on(session: Session) -> bool:
+    """Commit a flushed session and begin anew in one round trip. False, with nothing done, if it cannot.
+
+    The session goes on as if new, so that no work sees the stale objects of the one before.
+    """
+    assert isinstance(session, _GuardedSession)
+    guard, dialect = session.guard, session.guard.store.database.dialect
+    if not dialect.can_chain(guard.connection):
+        return False
+    Session.close(session)
+    guard.begin()
+    if abandoned():
+        raise TimeoutError
+    dialect.chain(guard.connection, guard.timeout, guard.store.owner)
+    return True
 
 
 def _session_options() -> dict[str, Any]:

@@ -21,10 +21,11 @@ from outbox.outcomes import Reject
 from outbox.resilience.gate import Admission
 from outbox.store.rows import Stored
 from outbox.writing.draft import write
+from relay.delivery import transactions
 from relay.delivery.errors import Conflict
 from relay.delivery.target import Delivery, Target, within
 from relay.delivery.threads import abandoned
-from relay.sagas import chaining, outcomes
+from relay.sagas import outcomes
 from relay.sagas.probe import Site
 from relay.sagas.progress import Progress
 from relay.sagas.versions import Versions
@@ -160,12 +161,10 @@ class _Trip:
                         args, kwargs = progress.program.arguments(progress.record, work.job, session)
                         with self._guard(work):
                             value = self._probe.call(self._site(work), work.function, args, kwargs)
-                    connection = session.connection()
                     progress, next_work = self._close(session, progress, work, value)
                     goes_on = not self._admitted and next_work is not None and self._fits(next_work)
-                    if not (goes_on and chaining.can_chain(connection)):
+                    if not (goes_on and transactions.commit_and_go_on(session)):
                         break
-                    chaining.commit_and_begin(session, connection, self._delivery.store, self._timeout)
                     self._committed(progress, work, next_work)
             self._committed(progress, work, next_work)
 
@@ -194,7 +193,7 @@ class _Trip:
     def _open(self, session: Session) -> tuple[Progress, _Work | None]:
         progress, work = self.progress, self.next_work
         if progress is None:
-            connection = session.connection()
+            connection = transactions.flushed(session)
             progress, work = self._find_work(connection, self._load(connection))
             if work and (progress.has_news or not self._fits(work)):
                 work = None
@@ -206,11 +205,10 @@ class _Trip:
         self, session: Session, progress: Progress, work: _Work | None, value: Any
     ) -> tuple[Progress, _Work | None]:
         delivery, message, record = self._delivery, self._message, progress.record
-        connection = session.connection()
         if work:
             done = outcomes.done(progress.program, work.job, value)
-            session.commit()  # which only flushes
             progress = progress.hear(done, delivery.store.now())
+        connection = transactions.flushed(session)
         progress, next_work = self._save(connection, progress, stale=work is not None)
         more = progress.record.state.next_job() is not None
         self.is_last = not more or time.monotonic() - delivery.started > STRAIGHT_ON_SECONDS

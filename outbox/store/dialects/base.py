@@ -60,6 +60,13 @@ class Dialect(ABC):
     def begin_handler(self, connection: sa.Connection, timeout: float, owner: str) -> None:
         """The same for a transaction that runs the application's code."""
 
+    def can_chain(self, connection: sa.Connection) -> bool:
+        return False
+
+    def chain(self, connection: sa.Connection, timeout: float, owner: str) -> None:
+        """Commit a handler's transaction and begin the next in one round trip, if `can_chain`."""
+        raise NotImplementedError
+
     def end(self, driver_connection: Any) -> None:  # noqa: B027
         """Undo what beginning a transaction left on the connection."""
 
@@ -72,6 +79,16 @@ class Dialect(ABC):
         """Keep other processes from migrating. `owned` says that we may commit."""
 
     # Statements
+
+    def run_directly(
+        self,
+        connection: sa.Connection,
+        statement: sa.ClauseElement,
+        schema: str | None,
+        values: Mapping[str, Any],
+    ) -> int | None:
+        """The rows changed by a write of plain values. None, with nothing done, without a faster way."""
+        return None
 
     @abstractmethod
     def among(self, column: sa.ColumnElement[Any], parameter: str) -> sa.ColumnElement[bool]:

@@ -1,14 +1,15 @@
 """PostgreSQL. Nothing here outlives a transaction, so poolers in transaction mode work."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import msgspec
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql
 
+from outbox.store.dialects import libpq
 from outbox.store.dialects.base import Dialect, Fault, Rows
 
 _MIGRATION_LOCK = 0x73616761626F78  # "sagabox"
@@ -77,16 +78,32 @@ class PostgreSQL(Dialect):
     def begin_store(self, connection: sa.Connection, timeout: float, owner: str) -> None:
         # Statistics lag behind a queue, and a scan chosen for an empty table is ruinous on a full one.
         planner = "SET LOCAL enable_seqscan = off; SET LOCAL jit = off"
-        connection.exec_driver_sql(
-            f"BEGIN ISOLATION LEVEL READ COMMITTED; {planner}; {_set_local(timeout, owner)}"
+        libpq.send(
+            connection, f"BEGIN ISOLATION LEVEL READ COMMITTED; {planner}; {_set_local(timeout, owner)}"
         )
 
     def begin_handler(self, connection: sa.Connection, timeout: float, owner: str) -> None:
-        if connection.connection.dbapi_connection.autocommit:  # type: ignore[union-attr]
-            connection.exec_driver_sql(f"BEGIN; {_set_local(timeout, owner)}")
+        if _is_ours(connection):
+            libpq.send(connection, f"BEGIN; {_set_local(timeout, owner)}")
         else:
             calls = (f"set_config('{name}', '{value}', true)" for name, value in _limits(timeout, owner))
             connection.exec_driver_sql(f"SELECT {', '.join(calls)}")
+
+    def can_chain(self, connection: sa.Connection) -> bool:
+        # An application's engine may have listeners that must hear of each transaction.
+        return _is_ours(connection) and not connection.in_nested_transaction()
+
+    def chain(self, connection: sa.Connection, timeout: float, owner: str) -> None:
+        libpq.send(connection, f"COMMIT AND CHAIN; {_set_local(timeout, owner)}")
+
+    def run_directly(
+        self,
+        connection: sa.Connection,
+        statement: sa.ClauseElement,
+        schema: str | None,
+        values: Mapping[str, Any],
+    ) -> int | None:
+        return libpq.write(connection, statement, schema, values)
 
     def evict(self, connection: sa.Connection, owner: str) -> None:
         connection.execute(
@@ -172,6 +189,10 @@ class PostgreSQL(Dialect):
         return [notice.payload for notice in notices]
 
 
+def _is_ours(connection: sa.Connection) -> bool:
+    return connection.connection.dbapi_connection.autocommit is True  # type: ignore[union-attr]
+
+
 def _limits(timeout: float, owner: str) -> list[tuple[str, object]]:
     milliseconds = min(int(timeout * 1000) + 2, _LONGEST_TIMEOUT_MS - 1000)
     return [
@@ -183,6 +204,7 @@ def _limits(timeout: float, owner: str) -> list[tuple[str, object]]:
     ]
 
 
+@lru_cache(maxsize=256)
 def _set_local(timeout: float, owner: str) -> str:
     return "; ".join(f"SET LOCAL {name} = '{value}'" for name, value in _limits(timeout, owner))
 
