@@ -180,14 +180,14 @@ class Membership:
         living = {peer.id for peer in self.peers}
         rows = leases.holders(connection, list(named))
         free: dict[tuple[Duty, str | None], list[int]] = {}
-        for row in rows:
-            if row.part in shares[named[row.duty]] and row.owner not in living:
-                free.setdefault((named[row.duty], row.owner), []).append(row.part)
+        for name, part, owner, _ in rows:  # unpacked, since there are hundreds and a row's names are slow
+            if owner not in living and part in shares[named[name]]:
+                free.setdefault((named[name], owner), []).append(part)
         for (duty, previous), parts in free.items():
             leases.acquire(connection, self._id, duty.name, parts, previous)
         if free:
             rows = leases.holders(connection, list(named))
-        self.owners = {(row.duty, row.part): row.owner for row in rows}
+        self.owners = {(name, part): owner for name, part, owner, _ in rows}
         dead = {
             (duty, previous)
             for (duty, previous), parts in free.items()
@@ -197,7 +197,7 @@ class Membership:
             log.warning("Taking over from relay %s, whose lease ran out.", relay)
             self._store.database.dialect.evict(connection, relay)
         held: dict[Duty, dict[int, int]] = {duty: {} for duty in shares}
-        for row in rows:
-            if row.owner == self._id:
-                held[named[row.duty]][row.part] = row.epoch
+        for name, part, owner, epoch in rows:
+            if owner == self._id:
+                held[named[name]][part] = epoch
         return held, {duty for duty, _ in dead}

@@ -1,6 +1,7 @@
 """Run a workload through faults on private servers, and check that every promise was kept."""
 
 import argparse
+import math
 import sys
 from collections import Counter
 from dataclasses import replace
@@ -15,6 +16,7 @@ def main():
     parser.add_argument("--database", type=_database, choices=["postgres", "mysql", "sqlite"])
     parser.add_argument("--broker", type=str.lower, choices=["database", "redis", "rabbitmq"])
     parser.add_argument("--without", choices=list(tripwires.SAFEGUARDS), help="switch a safeguard off")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="cut each run's workload short")
     parser.add_argument("--keep", action="store_true", help="keep the logs and journals of a good run too")
     options = parser.parse_args()
     if options.profile == "handover":
@@ -25,9 +27,10 @@ def main():
     plans = profiles.LONG if options.profile == "long" else profiles.SHORT
     asked = {name: value for name in ("database", "broker") if (value := getattr(options, name))}
     fitting = [plan for plan in plans if replace(plan, **asked) == plan] or [replace(plans[-1], **asked)]
+    chosen = {"seed": options.seed, "without": options.without, "cut_short": options.minutes * 60}
     totals = Counter()
     for plan in fitting:
-        outcome = harness.run(replace(plan, seed=options.seed, without=options.without), keep=options.keep)
+        outcome = harness.run(replace(plan, **chosen), keep=options.keep)
         print(describe(outcome), end="\n\n", flush=True)
         totals.update(
             messages=outcome.messages,

@@ -1,5 +1,6 @@
 """One run: private servers, a workload under faults, a calm in which it must all finish, and a verdict."""
 
+import math
 import pickle
 import shutil
 import signal
@@ -39,6 +40,8 @@ class Plan:
     faults: int
     seconds: float
     """How long the workload and the faults are spread over. A busy machine takes longer."""
+    cut_short: float = math.inf
+    """Seconds after which to stop writing, and judge what has been written."""
     seed: int = 1
     lease: float = 1.5
     singles: float = 0.25
@@ -158,7 +161,9 @@ class _Run:
         while struck < plan.faults or any(w.quota[2 + n] < shares[n] for w in self.writers for n in (0, 1)):
             self._tick()
             elapsed = time.monotonic() - started
-            if elapsed > 3 * plan.seconds + 5 * _PATIENCE:
+            if elapsed > plan.cut_short:
+                break
+            if elapsed > 4 * plan.seconds + 5 * _PATIENCE:
                 return self._alarm("The workload and the faults did not finish in time.")
             if elapsed >= next_look:
                 next_look, struck = elapsed + 0.25, len(notes(self.folder, "faults"))

@@ -11,7 +11,7 @@ SHORT = [
     _short(broker="database", messages=5000, sagas=100, faults=20, seconds=12),
 ]
 
-_long = partial(Plan, database="postgres", singles=0.1, longest_run=400)
+_long = partial(Plan, database="postgres", lease=2, singles=0.1, longest_run=400)
 
 LONG = [
     _long(broker="database", messages=550_000, sagas=10_000, faults=200, seconds=270),

@@ -37,7 +37,8 @@ class Writer:
     def run(self):
         quota = self._quota
         while True:
-            work = [self._post] * (quota[2] < quota[0]) + [self._start] * (quota[3] < quota[1])
+            # Sagas first: their transactions are small, and would otherwise fall behind.
+            work = [self._post] * (quota[2] < quota[0]) + [self._start] * (quota[3] < quota[1]) * 10
             if not work:
                 time.sleep(0.02)
                 continue
