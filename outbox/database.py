@@ -46,6 +46,17 @@ def detach(pooled: Any) -> Any:
     return driver_connection
 
 
+def _connect_or_explain(dialect: Any, _: object, arguments: Any, options: dict[str, Any]) -> Any:
+    try:
+        return dialect.connect(*arguments, **options)
+    except TypeError as error:  # the MySQL driver takes the URL's options as its arguments
+        if unknown := [name for name in options if f"keyword argument {name!r}" in str(error)]:
+            raise ConfigurationError(
+                f"The driver has no option {unknown[0]!r}. Take it out of the URL."
+            ) from None
+        raise
+
+
 class Database:
     """Opens no connection until one is needed.
 
@@ -64,6 +75,10 @@ class Database:
             names = inherited.keys() & {SCHEMA_OPTION, "schema_translate_map"}
             self._options = {name: inherited[name] for name in names} | self._options
 
+    @property
+    def schema(self) -> str | None:
+        return self._options.get(SCHEMA_OPTION)
+
     def __str__(self) -> str:
         return self.url.set(query={}).render_as_string(hide_password=True)
 
@@ -78,6 +93,7 @@ class Database:
         else:
             engine = self._create(sa.create_engine, self.dialect.driver, **options)
         sa.event.listen(engine, "connect", lambda driver, _: self.dialect.prepare_store_connection(driver))
+        sa.event.listen(engine, "do_connect", _connect_or_explain)
         return engine
 
     @cached_property

@@ -87,7 +87,7 @@ class Relay:
         self.middleware: list[Middleware] = []
         self.sidecars: list[Callable[[Worker], Coroutine[Any, Any, None]]] = []
         """Each runs beside the lanes until the relay stops."""
-        self._worker: Worker | None = None
+        self.worker: Worker | None = None
         self.sagas = install(self, sagas, keep_sagas)
 
     def handler(
@@ -151,7 +151,7 @@ class Relay:
         )
 
     def add_target(self, group: str, patterns: Sequence[str], target: Target) -> None:
-        if self._worker is not None:
+        if self.worker is not None:
             raise UsageError("The relay is already running. Declare every handler before starting it.")
         targets = self.groups.setdefault(group, {})
         for pattern in patterns:
@@ -195,23 +195,23 @@ class Relay:
 
     @property
     def is_running(self) -> bool:
-        return self._worker is not None
+        return self.worker is not None
 
     def stop(self) -> None:
         """Ask the relay to finish what it is running and return. Safe from any thread."""
-        if worker := self._worker:
+        if worker := self.worker:
             worker.stop()
 
     @asynccontextmanager
     async def _started(self, *, until_idle: bool, reroute: bool) -> AsyncIterator[Worker]:
-        if self._worker is not None:
+        if self.worker is not None:
             raise UsageError("This relay is already running. For another worker, make another Relay.")
-        self._worker = Worker(self, until_idle=until_idle)
+        self.worker = Worker(self, until_idle=until_idle)
         try:
-            async with self._worker.running(reroute=reroute):
-                yield self._worker
+            async with self.worker.running(reroute=reroute):
+                yield self.worker
         finally:
-            self._worker = None
+            self.worker = None
 
     def _plan_groups(self, connection: sa.Connection, service: str) -> list[LanePlan]:
         return [LanePlan(group, targets, subscribes=list(targets)) for group, targets in self.groups.items()]

@@ -47,11 +47,11 @@ class Routing:
     """The first route whose pattern fits wins. The rest goes to the default broker."""
 
     def __init__(self, default: Route, routes: Mapping[str, BrokerLike | Route]) -> None:
-        self._table: dict[str, Destination] = {}
+        self.table: dict[str, Destination] = {}
         made: dict[tuple[object, int], Destination] = {}
         for pattern, value in [*routes.items(), *([] if _EVERYTHING in routes else [(_EVERYTHING, default)])]:
             check_pattern(pattern)
-            if earlier := next((other for other in self._table if matches(other, pattern)), None):
+            if earlier := next((other for other in self.table if matches(other, pattern)), None):
                 raise ConfigurationError(
                     f"The route {pattern!r} is never used: {earlier!r} comes first and covers it. Swap them."
                 )
@@ -60,20 +60,20 @@ class Routing:
             if same not in made:
                 made[same] = _destination(registry.ROUTE_PREFIX + pattern, route)
             made[same].patterns.append(pattern)
-            self._table[pattern] = made[same]
+            self.table[pattern] = made[same]
         self.destinations = list(made.values())
         if len(self.destinations) == 1:
             self.destinations[0].lane = OUTBOX
 
     def lane_of(self, topic: str) -> str:
-        return next(to.lane for pattern, to in self._table.items() if matches(pattern, topic))
+        return next(to.lane for pattern, to in self.table.items() if matches(pattern, topic))
 
     def carried(self, destination: Destination, patterns: Sequence[str]) -> list[str]:
         """Those of a group's patterns whose topics can come through a destination's broker."""
         return [pattern for pattern in patterns if self._reaches(pattern, destination)]
 
     def _reaches(self, wanted: str, destination: Destination) -> bool:
-        for pattern, to in self._table.items():
+        for pattern, to in self.table.items():
             if to is destination and overlap(pattern, wanted):
                 return True
             if matches(pattern, wanted):
@@ -83,7 +83,7 @@ class Routing:
     def agree(self, connection: sa.Connection, *, reroute: bool) -> None:
         """Record where the outbox goes, or check the record. A stray relay must not drain it elsewhere."""
         ours = msgspec.json.encode(
-            [[pattern, to.kind, to.lane] for pattern, to in self._table.items()]
+            [[pattern, to.kind, to.lane] for pattern, to in self.table.items()]
         ).decode()
         recorded = registry.settle_setting(connection, ROUTES_SETTING, ours)
         if recorded == ours:

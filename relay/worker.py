@@ -44,14 +44,14 @@ class Worker:
         self._app = app
         self._until_idle = until_idle
         self._loop = asyncio.get_running_loop()
-        self._stopping = asyncio.Event()
+        self.stopping = asyncio.Event()
         self._stop_requests = 0
         self._tallied: dict[str, tuple[int, int]] = {}
 
     def stop(self) -> None:
         self._stop_requests += 1
         with suppress(RuntimeError):  # it has ended already
-            self._loop.call_soon_threadsafe(self._stopping.set)
+            self._loop.call_soon_threadsafe(self.stopping.set)
 
     async def ended(self) -> None:
         await asyncio.wait([self._main])
@@ -65,7 +65,7 @@ class Worker:
                 await self._subscribe(plan)
                 yield
             finally:
-                self._stopping.set()
+                self.stopping.set()
                 await self._main
         finally:
             self.store.close()
@@ -130,7 +130,7 @@ class Worker:
                 if self._until_idle:
                     jobs.append(self._stop_when_idle())
                 tasks = [group.create_task(job) for job in jobs]
-                await self._stopping.wait()
+                await self.stopping.wait()
                 await self._wind_down()
                 for task in tasks:
                     task.cancel()
@@ -189,7 +189,7 @@ class Worker:
             while progress == self._progress() and not all(drained(each, since) for each in self.ingests):
                 await asyncio.sleep(0.005)
             if not self.ingests or (not await self._has_work() and progress == self._progress()):
-                self._stopping.set()
+                self.stopping.set()
                 return
 
     def _progress(self) -> int:

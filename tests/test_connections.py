@@ -65,6 +65,11 @@ def test_an_unreachable_database_is_named_at_start():
     assert "hunter2" not in str(raised.value)
 
 
+def test_an_option_that_the_mysql_driver_lacks_is_named():
+    with pytest.raises(ConfigurationError, match="no option 'sslmode'"):
+        migrate(f"mysql://root@127.0.0.1:{free_port()}/app?sslmode=require")
+
+
 def test_an_autocommit_engine_is_refused():
     engine = sa.create_engine("sqlite:///app.db")
     for autocommit in (

@@ -79,7 +79,10 @@ class Retry(Guard):
 
     def delay(self, attempt: int) -> float:
         """The seconds to wait after attempt number `attempt`, counted from 1, has failed."""
-        return _jitter.uniform(0, min(self.maximum, self.initial * 2.0 ** min(attempt - 1, 100)))
+        return _jitter.uniform(0, self.longest_delay(attempt))
+
+    def longest_delay(self, attempt: int) -> float:
+        return min(self.maximum, self.initial * 2.0 ** min(attempt - 1, 100))
 
     def worth_retrying(self, error: BaseException) -> bool:
         return isinstance(error, Exception) and not isinstance(error, Reject) and bool(self._matches(error))

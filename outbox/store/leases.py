@@ -82,7 +82,7 @@ def _alive(sql: Dialect) -> sa.Executable:
     return sa.select(relays).where(relays.c.expires_at > sql.now).order_by(relays.c.id)
 
 
-def holders(connection: sa.Connection, duties: Sequence[str]) -> Sequence[sa.Row[Any]]:
+def holders(connection: sa.Connection, duties: Sequence[str]) -> Sequence[Any]:
     return _holders(connection, duties=duties).all()
 
 

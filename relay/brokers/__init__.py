@@ -1,12 +1,12 @@
 """Broker adapters, chosen by URL. A client library is imported only when its adapter is asked for."""
 
-from importlib import import_module
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
 
 from outbox.broker import Broker
 from outbox.errors import ConfigurationError
 from relay.brokers.urls import scheme_of
+from relay.extras import optional
 
 if TYPE_CHECKING:
     from relay.brokers.kafka import KafkaBroker
@@ -65,9 +65,4 @@ def __getattr__(name: str) -> Any:
     if name not in _ADAPTERS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module, extra, _ = _ADAPTERS[name]
-    try:
-        return getattr(import_module(f"{__name__}.{module}"), name)
-    except ModuleNotFoundError as error:
-        raise ConfigurationError(
-            f"{name} needs the module {error.name!r}. Run: pip install 'sagabox[{extra}]'"
-        ) from error
+    return optional(f"{__name__}.{module}", name, extra)

@@ -2,11 +2,9 @@
 
 import asyncio
 import logging
-import math
-import random
 import time
 from collections.abc import Sequence, Set
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from outbox.outcomes import RetryLater, Unrouted
 from outbox.resilience import Breaker
@@ -15,9 +13,10 @@ from outbox.store.rows import PARTITIONS, Stored
 from outbox.store.settling import Claim, Fenced
 from outbox.topics import matches
 from relay.delivery import settler
+from relay.delivery.blame import NEVER_TRIED, Blame
 from relay.delivery.crashes import CrashWatch
 from relay.delivery.duty import Duty
-from relay.delivery.errors import Conflict, Outage, Split, Unserved, summary
+from relay.delivery.errors import Conflict, Outage, Unserved, summary
 from relay.delivery.membership import Membership
 from relay.delivery.reader import Reader
 from relay.delivery.store import Store
@@ -29,7 +28,6 @@ from relay.delivery.window import Window
 log = logging.getLogger("relay")
 
 _LONG_TASK_SECONDS = 1.0
-_MOST_CONFLICTS = 25
 _YIELD_SECONDS = 0.005
 
 
@@ -81,9 +79,7 @@ class Lane(Duty):
         self._call: Deliver = self._call_target
         for wrap in middleware:
             self._call = wrap(self._call)
-        self._conflicts: dict[int, int] = {}
-        self._failed_alone: dict[int, float] = {}
-        self._last_success_started = 0.0
+        self._blame = Blame(partial(membership.step_aside, plan.name))
         self.reader = Reader(self, page=self._page, poll=poll, source=source)
 
     async def run(self) -> None:
@@ -142,6 +138,8 @@ class Lane(Duty):
         while True:
             now = time.monotonic()
             if not window.queue or now >= self.membership.valid_until:
+                if window.may_have_ready:
+                    window.to_read.set()
                 window.to_run.clear()
                 await window.to_run.wait()
             elif now - yielded_at > _YIELD_SECONDS:
@@ -203,14 +201,12 @@ class Lane(Duty):
                 raise
             error = as_failure(raised)
         if isinstance(error, Conflict):
-            await asyncio.sleep(
-                random.uniform(0, 0.005 * (1 + self._conflicts.get(delivery.messages[0].seq, 0)))
-            )
+            await asyncio.sleep(self._blame.pause_after_conflict(delivery.messages))
         window.running.discard(delivery)
         self._note_health(delivery, error)
 
         if error is not None and len(delivery.settled) < len(delivery.messages):
-            failures = self._blame(delivery, error)
+            failures = self._blame.failures(delivery.messages, error)
             if failures is None:
                 if isinstance(error, Fenced | Withdrawn) or generation != window.generation:
                     window.forget_queued()
@@ -239,48 +235,20 @@ class Lane(Duty):
                     "%s cannot deliver, and keeps its messages until it can: %s", self.name, self.trouble
                 )
                 self.membership.announce()
-        elif isinstance(error, Split | Fenced | Withdrawn):
+        elif isinstance(error, NEVER_TRIED):
             self._breaker.abandoned()
         else:
             self._breaker.succeeded()
-            self._last_success_started = max(self._last_success_started, delivery.started)
+            self._blame.note_answer(delivery)
             if self.trouble:
                 self.trouble = None
                 log.info("%s delivers again.", self.name)
                 self.membership.announce()
 
-    def _blame(self, delivery: Delivery, error: Exception) -> Failures | None:
-        """The failures that an exception amounts to, or None if the batch should simply go again."""
-        batch, seq = delivery.messages, delivery.messages[0].seq
-        if isinstance(error, Fenced | Split | Withdrawn):
-            return None
-        if isinstance(error, Unserved) and self.membership.step_aside(self.name, error.need):
-            error = RetryLater(0.5, "Left for a relay that has the code for it.")
-        if isinstance(error, RetryLater):
-            return dict.fromkeys((message.seq for message in batch), error)
-        if isinstance(error, Conflict):
-            self._conflicts[seq] = self._conflicts.get(seq, 0) + 1
-            if self._conflicts[seq] <= _MOST_CONFLICTS:
-                return None
-            if len(batch) > 1:
-                return dict.fromkeys((message.seq for message in batch), RetryLater(1, summary(error)))
-        if len(batch) > 1:
-            return None
-        # An outage is the message's fault only if another has got through since it last failed.
-        if isinstance(error, Outage) and self._failed_alone.get(seq, math.inf) >= self._last_success_started:
-            self._failed_alone[seq] = time.monotonic()
-            return None
-        if isinstance(error, Outage | Conflict) and isinstance(error.__cause__, Exception):
-            error = error.__cause__
-        return {seq: error}
-
     def _conclude(self, delivery: Delivery, failures: Failures | None) -> bool:
         """Sort a batch into done and failed. False if messages went back into the queue."""
         window, batch = self.window, delivery.messages
-        if self._conflicts or self._failed_alone:
-            for message in batch:
-                self._conflicts.pop(message.seq, None)
-                self._failed_alone.pop(message.seq, None)
+        self._blame.forget(batch)
         keys = {message.key for message in batch}
         stopped: list[Stored] = []
         if failures:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("relay")
 
 _FLOOR_SECONDS = 0.25
+_GATHER_SECONDS = 0.05
 _CROWDED_SECONDS = 1.0
 """How long slow keys may fill the window before their followers are parked to let other keys in."""
 
@@ -34,7 +35,7 @@ class Reader:
         """Messages that came back below the floor, and so must be read by number."""
         self._waiting_for: set[str] = set()
         self._generation = self._disconnects = 0
-        self._read_at = self._floor_at = self._found_at = self._next_read = 0.0
+        self._read_at = self._floor_at = self._found_at = self._next_read = self._gather_until = 0.0
         self._next_due = math.inf
         self._must_sync = False
 
@@ -85,11 +86,16 @@ class Reader:
             return
         if not self._returned and (window.may_have_due or not self._waiting_for <= window.queue.lines.keys()):
             await self._unpark()
-        if (window.may_have_ready or self._returned) and self._generation == window.generation:
-            if self._has_room():
-                await self._read()
-            else:
-                await self._make_room()
+        window.wakes_reader_at = math.inf if self._waiting_for else -1
+        if not (window.may_have_ready or self._returned) or self._generation != window.generation:
+            return
+        if not self._has_room():
+            window.wakes_reader_at = max(window.wakes_reader_at, 2 * self._page)
+            await self._make_room()
+        elif window.queue and now < self._gather_until and not self._returned:
+            self._next_read = self._gather_until  # the workers have enough: let a trickle gather
+        else:
+            await self._read()
 
     def _has_room(self) -> bool:
         held = self._window.messages
@@ -100,12 +106,12 @@ class Reader:
     async def _read(self) -> None:
         lane, window, floor = self._lane, self._window, self._window.floor
         only, started = self._returned, time.monotonic()
+        if not only:
+            window.may_have_ready = False
         if started - self._floor_at > _FLOOR_SECONDS and not only and self._wants_floor():
             self._floor_at = started
             if frontier := await self._store.run(reading.frontier, lane.name, floor.level):
                 floor.observe(*frontier)
-        if not only:
-            window.may_have_ready = False
         level = floor.level
         page = await self._store.run(
             reading.read,
@@ -132,6 +138,7 @@ class Reader:
         if only or page.last is not None:
             window.may_have_ready = True
             window.to_read.set()
+        self._gather_until = now + _GATHER_SECONDS if page.last is None else 0
         if page.ready or page.held:
             self._found_at = now
         # Traffic comes in runs: look again soon, then ever later, until the shared poll is as good.

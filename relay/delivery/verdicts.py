@@ -20,7 +20,11 @@ class Crashed(Reject):
 
 
 def is_last_attempt(retry: Retry, attempt: int, error: Exception) -> bool:
-    return attempt >= retry.attempts or not retry.worth_retrying(error)
+    try:
+        return attempt >= retry.attempts or not retry.worth_retrying(error)
+    except Exception as broken:
+        log.error("A Retry's on= raised, so the error is retried: %s", summary(broken))
+        return False
 
 
 def judge(lane: str, message: Stored, error: Exception, target: Target, now: float) -> Verdict:

@@ -28,6 +28,8 @@ class Window:
         self.generation = 0
         self.may_have_ready = self.may_have_due = True
         """What the database may hold that we have not looked at."""
+        self.wakes_reader_at: float = -1
+        """The size to which it must shrink before the reader has anything to do."""
         self.to_read = asyncio.Event()
         self.to_run = asyncio.Event()
         self.to_settle = asyncio.Event()
@@ -41,7 +43,8 @@ class Window:
         pop = self.messages.pop
         for message in batch:
             pop(message.seq, None)
-        self.to_read.set()
+        if len(self.messages) <= self.wakes_reader_at:
+            self.to_read.set()
 
     def forget_queued(self) -> None:
         running = [message for delivery in self.running for message in delivery.messages]

@@ -49,11 +49,6 @@ def explained(database: Database) -> Iterator[None]:
             Fault.CONFLICT: "Another transaction is in the way. Try again, or find it with `relay doctor`.",
         }.get(fault_of(error, database.dialect), "Check the URL and the user's rights with `relay doctor`.")
         raise Unavailable(f"The database {database} cannot be used: {summary(error)}. {remedy}") from error
-    except TypeError as error:
-        # The MySQL driver takes the URL's options as its arguments.
-        if unknown := [name for name in database.url.query if f"keyword argument {name!r}" in str(error)]:
-            raise Unavailable(f"The driver has no option {unknown[0]!r}. Take it out of the URL.") from None
-        raise
 
 
 def page_size(limit: int) -> int:

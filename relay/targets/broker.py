@@ -40,8 +40,10 @@ class BrokerTarget(Target):
         if not failures:
             return None
         failed = [(message, failures[message.id]) for message in batch if message.id in failures]
-        if len(failed) < len(failures):
-            raise Outage(f"{link.broker.kind}.publish reported a failure for an id that it was not given.")
+        if sum(isinstance(error, Exception) for _, error in failed) < len(failures):
+            raise Outage(
+                f"{link.broker.kind}.publish must return None, or exceptions by the ids it was given."
+            )
         return {
             message.seq: error
             for message, error in failed

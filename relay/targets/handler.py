@@ -19,7 +19,7 @@ class HandlerTarget(Target):
     runs_user_code = True
 
     def __init__(self, signature: Signature, gate: Gate, *, batch: int | None, timeout: float) -> None:
-        self._signature, self._gate, self._timeout = signature, gate, timeout
+        self._signature, self.gate, self._timeout = signature, gate, timeout
         self.takes_runs = batch is not None
         self.batch_size = min(batch or 1, gate.batch_limit or batch or 1)
 
@@ -28,11 +28,11 @@ class HandlerTarget(Target):
         argument = self._argument(delivery)
         database = delivery.store.database.store
         try:
-            async with self._gate.admit(
+            async with self.gate.admit(
                 count, attempt=attempt, timeout=self._timeout, database=database, wanted=delivery.wanted
             ) as entry:
                 try:
-                    await self._run(self._gate.function, argument, delivery, entry)
+                    await self._run(self.gate.function, argument, delivery, entry)
                 except (Outage, Conflict, Fenced):
                     entry.no_verdict()
                     raise
@@ -40,7 +40,7 @@ class HandlerTarget(Target):
             raise
         except Exception as error:
             spent = count == 1 and is_last_attempt(self.retry, attempt, error)
-            if not spent or (fallback := self._gate.fallback(error)) is None:
+            if not spent or (fallback := self.gate.fallback(error)) is None:
                 raise
             await self._run(fallback, self._argument(delivery), delivery, None)
 
@@ -77,7 +77,7 @@ class HandlerTarget(Target):
             await within(timeout, run_async())
             return
         ended: Future[None] | None = None
-        if entry and self._gate.waits:
+        if entry and self.gate.waits:
             entry.hold_until(ended := Future())
         await delivery.on_thread(run_sync, timeout=timeout, ended=ended)
 

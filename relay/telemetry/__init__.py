@@ -1,9 +1,8 @@
 """Logs, metrics, health checks and traces. Each library is imported only when its feature is asked for."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from outbox.errors import ConfigurationError
+from relay.extras import optional
 from relay.telemetry.health import Health
 from relay.telemetry.logs import JsonFormatter, configure_logging
 
@@ -37,9 +36,4 @@ def __getattr__(name: str) -> Any:
     if name not in _OPTIONAL:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module, extra = _OPTIONAL[name]
-    try:
-        return getattr(import_module(f"{__name__}.{module}"), name)
-    except ModuleNotFoundError as error:
-        raise ConfigurationError(
-            f"{name} needs the module {error.name!r}. Run: pip install 'sagabox[{extra}]'"
-        ) from error
+    return optional(f"{__name__}.{module}", name, extra)

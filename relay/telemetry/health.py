@@ -66,4 +66,4 @@ class Health:
                 await asyncio.sleep(min(1, self._stalled_after / 4))
                 self._ticked = time.monotonic()
         finally:
-            self._crashed, self.worker = not worker._stopping.is_set(), None
+            self._crashed, self.worker = not worker.stopping.is_set(), None

@@ -74,7 +74,7 @@ class RelayMetrics(Collector):
         return timed
 
     def collect(self) -> Iterator[Metric]:
-        worker = self._app._worker
+        worker = self._app.worker
         lanes = list(worker.lanes.values()) if worker else []
         duties = worker.membership.duties if worker else []
         yield _family(

@@ -112,7 +112,7 @@ class Crew:
 
     async def stop(self) -> None:
         for worker in self._workers:
-            worker._stopping.set()  # all at once, since each takes a moment
+            worker.stopping.set()  # all at once, since each takes a moment
         await self._running.aclose()
         for service in self._services:
             await service.database.aclose(loop_ends=True)
@@ -125,7 +125,7 @@ class Crew:
             self._workers, self._running = workers, starting.pop_all()
         for service, worker in zip(self._services, workers, strict=True):
             service.steady()
-            service.patch(service.app, "_worker", worker)
+            service.patch(service.app, "worker", worker)
 
     async def _find_work(self) -> bool:
         return any([await worker.find_work() for worker in self._workers])

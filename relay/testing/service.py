@@ -17,7 +17,6 @@ from outbox.errors import UsageError
 from outbox.resilience import Retry
 from outbox.schema import migrate
 from outbox.store import registry
-from outbox.store.statements import SCHEMA_OPTION
 from relay.app import Relay
 from relay.routing import Route, Routing
 from relay.targets.handler import HandlerTarget
@@ -56,10 +55,10 @@ class Service:
             database = _temporary(Path(folder), foreign_keys=declared.dialect.name != "sqlite")
             self._undo.callback(database.close)
         else:
-            database = Database(given, schema=declared._options.get(SCHEMA_OPTION))
+            database = Database(given, schema=declared.schema)
             database.refuse_autocommit()
             self._undo.callback(database.close)
-            migrate(database.engine, schema=database._options.get(SCHEMA_OPTION))
+            migrate(database.engine, schema=database.schema)
         if metadata is not None:
             metadata.create_all(database.engine)
         self.patch(self.app, "database", database)
@@ -68,7 +67,7 @@ class Service:
         """In place of every broker. `by_default` also gives it the topics that have no route."""
         routes = {
             pattern: broker if to.broker or (by_default and pattern == "#") else None
-            for pattern, to in self.app.routing._table.items()
+            for pattern, to in self.app.routing.table.items()
         }
         self.patch(self.app, "routing", Routing(Route(None), routes))
 
@@ -93,7 +92,7 @@ class Service:
         """Take out what would make two runs of one test differ. Call it once all handlers are declared."""
         app = self.app
         targets = [target for group in app.groups.values() for target in group.values()]
-        gates = [target._gate for target in targets if isinstance(target, HandlerTarget)]
+        gates = [target.gate for target in targets if isinstance(target, HandlerTarget)]
         gates += [action.gate for program in app.sagas.programs for action in program.actions()]
         for gate in gates:
             # Limits and breakers wait in real time, and would carry one test's failures into the next.
@@ -107,7 +106,7 @@ class Service:
 
 class _LongestWait(Retry):
     def delay(self, attempt: int) -> float:
-        return min(self.maximum, self.initial * 2.0 ** min(attempt - 1, 100))
+        return self.longest_delay(attempt)
 
 
 def _without_jitter(retry: Retry) -> Retry:

@@ -54,7 +54,7 @@ def test_outages_and_rebalancing_are_not_counted_as_crashes(url, engine):
     async def handle(message):
         calls.append(message.id)
         if len(calls) <= 4:
-            app._worker.lanes["orders"].window.forget_queued()  # as a lost connection or a new peer does
+            app.worker.lanes["orders"].window.forget_queued()  # as a lost connection or a new peer does
             raise Outage
 
     with in_background(app):

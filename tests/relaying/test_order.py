@@ -60,7 +60,7 @@ def test_an_unrelated_open_transaction_stops_neither_delivery_nor_the_floor(url,
 
         def floor_rises():
             send(engine, 1)
-            return broker.stored and app._worker.lanes["outbox"].window.floor.level > 0
+            return broker.stored and app.worker.lanes["outbox"].window.floor.level > 0
 
         wait_until(floor_rises)
 

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 
 _COMMAND_OK = 1
-_NUMBERED: sa.Dialect = PGDialect_psycopg(paramstyle="numeric_dollar")
+_NUMBERED: sa.Dialect = PGDialect_psycopg(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
 
 
 def driver_of(connection: sa.Connection) -> Any:
