@@ -8,6 +8,8 @@ from dataclasses import replace
 
 from tests.faults import harness, profiles, tripwires
 
+_SIZES = ["messages", "sagas", "faults"]
+
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.faults", description=__doc__)
@@ -16,6 +18,8 @@ def main():
     parser.add_argument("--database", type=_database, choices=["postgres", "mysql", "sqlite"])
     parser.add_argument("--broker", type=str.lower, choices=["database", "redis", "rabbitmq"])
     parser.add_argument("--without", choices=list(tripwires.SAFEGUARDS), help="switch a safeguard off")
+    for size in _SIZES:
+        parser.add_argument(f"--{size}", type=int, help="for each run, in place of the profile's")
     parser.add_argument("--minutes", type=float, default=math.inf, help="cut each run's workload short")
     parser.add_argument("--keep", action="store_true", help="keep the logs and journals of a good run too")
     options = parser.parse_args()
@@ -28,6 +32,7 @@ def main():
     asked = {name: value for name in ("database", "broker") if (value := getattr(options, name))}
     fitting = [plan for plan in plans if replace(plan, **asked) == plan] or [replace(plans[-1], **asked)]
     chosen = {"seed": options.seed, "without": options.without, "cut_short": options.minutes * 60}
+    chosen |= {size: count for size in _SIZES if (count := getattr(options, size)) is not None}
     totals = Counter()
     for plan in fitting:
         outcome = harness.run(replace(plan, **chosen), keep=options.keep)
