@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections import defaultdict
 
 import aiormq
@@ -36,6 +37,11 @@ def backlog(engines):
     """Ready messages, and sagas that have not ended or begun."""
     waiting = _count(engines, f"{_WAITING[0]} WHERE lane LIKE 'saga%'")
     return _count(engines, _WAITING[0]), waiting + _count(engines, _UNENDED)
+
+
+def all_leases_live(engines):
+    held = "FROM sagabox_leases JOIN sagabox_relays ON id = owner"
+    return not _count(engines, f"{held} WHERE expires_at < {time.time()}")
 
 
 def progress(engines):

@@ -53,7 +53,7 @@ class Plan:
     horizon: float = 120
     """For how long ids, ended sagas and barriers are kept. It must outlast any outage and backlog."""
     only_faults: list[tuple[str, str, str]] | None = None
-    """Action, role and point of the only faults to deal."""
+    """Action, process and point of the only faults to deal."""
     only_saga: tuple[str, str] | None = None
     without: str | None = None
     """A safeguard to switch off."""
@@ -107,6 +107,8 @@ class _Run:
         self.relays.append(self._actor("shop", "spare", wanted=False))
         self.actors = self.relays + self.writers
         self.nemesis = Nemesis(self.setup, self.actors, self.database, self.broker, plan.only_faults)
+        if plan.only_faults:  # an aimed freeze lasts until the takeover, however busy the machine is
+            self.nemesis.may_thaw = lambda: evidence.all_leases_live(self.engines)
         stack.callback(self.nemesis.close)
         self.operator = stack.enter_context(Operator(self.setup, self.urls))
 

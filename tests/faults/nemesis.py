@@ -25,7 +25,8 @@ class Nemesis:
         self._thaws = {}
         self._restarts = {}
         self._threads = ThreadPoolExecutor(2)
-        self._faults = [partial(self._arm, *aim) for aim in only] if only is not None else self._all_faults()
+        self._faults = self._all_faults() if only is None else [partial(self._arm_one, *aim) for aim in only]
+        self.may_thaw = lambda: True
         self._deck, self._aims = [], {}
 
     def _all_faults(self):
@@ -62,7 +63,7 @@ class Nemesis:
                 self._thaws.pop(actor, None)
             elif actor not in self._thaws:
                 self._thaws[actor] = now + self._setup.lease * self._chance.uniform(1.2, 2.5)
-            elif now >= self._thaws[actor]:
+            elif now >= self._thaws[actor] and (self.may_thaw() or now > self._thaws[actor] + 60):
                 actor.signal(signal.SIGCONT)
         for server, restart in list(self._restarts.items()):
             if restart.done():
@@ -109,6 +110,11 @@ class Nemesis:
         for actor in self._living(who):
             return actor.tell(action, point)
         return False
+
+    def _arm_one(self, action, name, point):
+        for actor in self._actors:
+            if actor.name == name and actor.process and not actor.is_frozen:
+                actor.tell(action, point)
 
     def _skew(self, who):
         for actor in self._living(who):

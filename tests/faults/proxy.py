@@ -1,9 +1,12 @@
 """A TCP proxy between one process and one loopback server, whose link can be made to misbehave."""
 
+import re
 import socket
 import threading
 import time
 from contextlib import suppress
+
+_COMMIT = re.compile(rb"COMMIT( AND CHAIN|\0?\Z)")
 
 
 class Proxy:
@@ -78,7 +81,7 @@ class Proxy:
                 self._flowing.wait()
                 if doomed.is_set() and not to_server:
                     break
-                if to_server and (report := self.on_lost_answer) and data.rstrip(b"\0").endswith(b"COMMIT"):
+                if to_server and (report := self.on_lost_answer) and _COMMIT.search(data):
                     self.on_lost_answer = None
                     doomed.set()
                     report()

@@ -28,7 +28,7 @@ def test_every_promise_holds_under_faults(plan, tmp_path):
 @pytest.mark.parametrize(
     ("safeguard", "aim", "violation"),
     [
-        ("fence", {"faults": 2, "only_faults": [(FREEZE_AT, "shop", "handler")]}, "doubled"),
+        ("fence", {"faults": 1, "only_faults": [(FREEZE_AT, "shop0", "handler")]}, "doubled"),
         ("dedupe", {"trouble": 1}, "doubled"),
         ("key-hold", {"trouble": 1}, "out of order"),
         ("barrier", {"messages": 0, "sagas": 6, "only_saga": ("remote", "slow")}, "doubled step"),

@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from sqlalchemy.engine.default import DefaultDialect
 
 from outbox.store import appending, history, leases, parking, settling
+from outbox.store.dialects.postgresql import PostgreSQL
 from relay.delivery import lane
 from relay.delivery.ingest import Ingest
 from relay.targets.broker import BrokerTarget
@@ -77,6 +78,7 @@ def install(folder):
         return failures
 
     _wrap(DefaultDialect, "do_commit", commit)
+    _wrap(PostgreSQL, "chain", commit)
     _wrap(sa.Connection, "exec_driver_sql", execute)
     _wrap(BrokerTarget, "deliver", publish)
     for point, (owner, name) in {
