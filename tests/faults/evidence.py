@@ -82,7 +82,8 @@ def tap(broker):
             channel = await connection.channel()
             await channel.exchange_declare("outbox", exchange_type="topic", durable=True)
             await channel.queue_declare(_TAP, durable=True, arguments={"x-queue-type": "quorum"})
-            await channel.queue_bind(_TAP, "outbox", "ledger.#")
+            for topic in GROUPS:
+                await channel.queue_bind(_TAP, "outbox", topic)
 
     if broker.startswith("amqp"):
         asyncio.run(declare())
@@ -91,11 +92,13 @@ def tap(broker):
 def _stored(broker):
     if broker.startswith("amqp"):
         return asyncio.run(asyncio.wait_for(_read_tap(broker), 600))
-    bodies, start = [], "-"
+    bodies = []
     with redis.Redis.from_url(broker) as client:
-        while entries := client.xrange("outbox.ledger", start, count=10_000):
-            bodies += [fields[b"data"] for _, fields in entries]
-            start = b"(" + entries[-1][0]
+        for stream in {f"outbox.{topic.partition('.')[0]}" for topic in GROUPS}:
+            start = "-"
+            while entries := client.xrange(stream, start, count=10_000):
+                bodies += [fields[b"data"] for _, fields in entries]
+                start = b"(" + entries[-1][0]
     return bodies
 
 

@@ -26,7 +26,7 @@ from tests.faults.writers import ACCOUNTS
 from tests.support.own_servers import own_server
 
 _WRITERS = 3
-_MOST_READY, _MOST_LIVE_SAGAS = 20_000, 400
+_MOST_READY, _MOST_LIVE_SAGAS = 20_000, 200
 _PATIENCE = 60
 """Seconds without faults and without progress, after which what is missing counts as lost."""
 

@@ -34,7 +34,7 @@ orders = _table("orders", id=NAME, kind=NAME, fate=NAME)
 steps = _table("steps", id=NAME, step=NAME)
 
 GROUPS = {
-    "ledger.bulk": ["bulk"],
+    "bulk.posted": ["bulk"],  # a stream of its own, or on Redis every group would read through it
     "ledger.single": ["single", "mirror"],
     "ledger.later": ["later"],
 }

@@ -38,15 +38,18 @@ class DatabaseServer(OwnServer):
         super().kill()
         wait_until(lambda: all(map(_has_ended, children)))
 
-    def run(self, statement):
+    def _connect(self):
         engine = sa.create_engine(with_driver(self.url), isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
-        with engine.connect() as connection:
+        return engine.connect()
+
+    def run(self, statement):
+        with self._connect() as connection:
             result = connection.execute(sa.text(statement))
             return result.all() if result.returns_rows else None
 
     def create(self, name):
         self.run(f"CREATE DATABASE {name}")
-        return f"{self.url.rpartition('/')[0]}/{name}"
+        return sa.make_url(self.url).set(database=name).render_as_string()
 
     def _answers(self):
         with suppress(sa.exc.DBAPIError):
@@ -70,9 +73,11 @@ class Postgres(DatabaseServer):
 
 class MariaDB(DatabaseServer):
     def kill_connections(self):
-        for (number,) in self.run("SELECT id FROM information_schema.processlist WHERE db <> 'mysql'"):
-            with suppress(sa.exc.DBAPIError):  # it has ended by itself
-                self.run(f"KILL {number}")
+        others = "SELECT id FROM information_schema.processlist WHERE db <> 'mysql'"
+        with self._connect() as connection:
+            for (number,) in connection.exec_driver_sql(others).all():
+                with suppress(sa.exc.DBAPIError):  # it has ended by itself
+                    connection.exec_driver_sql(f"KILL {number}")
 
 
 def _has_ended(process):

@@ -132,7 +132,7 @@ def shop(setup, database, broker):
             if fate == "junk" or (fate == "poison" and not (setup.folder / "mended" / message.id).exists()):
                 raise Reject(fate)
 
-    @app.handler("ledger.bulk", group="bulk", batch=500)
+    @app.handler("bulk.posted", group="bulk", batch=500)
     def bulk(session, messages):
         reach("batch handler")
         session.execute(*row("bulk", messages))

@@ -9,7 +9,7 @@ import pytest
 from tests.faults.checker import History, check
 
 ONE, TWO, JUNK = ("a", 1, "t"), ("a", 2, "t"), ("a", 3, "t")
-WRITES = [("t", "ledger.bulk", "a", 1, 3, 3)]
+WRITES = [("t", "bulk.posted", "a", 1, 3, 3)]
 BOOKED = ["reserve", "receipt", "completed", "book"]
 UNBOOKED = ["reserve", "release", "compensated", "book", "unbook"]
 

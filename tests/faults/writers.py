@@ -13,7 +13,7 @@ from tests.faults.services import transfer
 from tests.faults.tripwires import reach
 
 ACCOUNTS = {
-    "ledger.bulk": [f"b{number}" for number in range(150)],
+    "bulk.posted": [f"b{number}" for number in range(150)],
     "ledger.single": [f"s{number}" for number in range(50)],
 }
 _KINDS = ["local"] * 8 + ["remote", "choreographed"]
@@ -70,14 +70,14 @@ class Writer:
         return None
 
     def _account(self):
-        topic = "ledger.single" if self._chance.random() < self._setup.singles else "ledger.bulk"
+        topic = "ledger.single" if self._chance.random() < self._setup.singles else "bulk.posted"
         return topic, self._chance.choice(ACCOUNTS[topic])
 
     def _post(self, session, topic, account):
         chance, token = self._chance, next(self._tokens)
         if chance.random() < 0.02:
             return self._post_later(session, token)
-        size = chance.randint(1, self._setup.longest_run if topic == "ledger.bulk" else 4)
+        size = chance.randint(1, self._setup.longest_run if topic == "bulk.posted" else 4)
         mine = accounts.c.name == account
         session.execute(accounts.update().where(mine).values(written=accounts.c.written + size))
         first = session.scalar(sa.select(accounts.c.written).where(mine)) - size + 1
