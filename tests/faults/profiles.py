@@ -16,7 +16,8 @@ _long = partial(Plan, database="postgres", lease=2, singles=0.1, longest_run=400
 LONG = [
     _long(broker="database", messages=550_000, sagas=10_000, faults=200, seconds=270),
     _long(broker="redis", messages=370_000, sagas=7000, faults=180, seconds=240),
-    _long(broker="rabbitmq", messages=80_000, sagas=3000, faults=120, seconds=200),
+    # A key has one message on its way to RabbitMQ at a time, so long runs of one key go slowly.
+    _long(broker="rabbitmq", messages=80_000, sagas=3000, faults=120, seconds=200, longest_run=20),
     _long(database="mysql", broker="database", messages=40_000, sagas=600, faults=40, seconds=50),
     _long(database="sqlite", broker="database", messages=30_000, sagas=400, faults=25, seconds=40),
 ]
