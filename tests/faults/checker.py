@@ -48,7 +48,7 @@ def check(history):
     if history.broker is not None:
         found += _compare("the broker", _committed(history, GROUPS)[0], history.broker)
     found += _check_sagas(history)
-    found += [Violation("half done", f"{saga} {id} is {status}") for saga, id, status in history.unended]
+    found += [Violation("half done", "{} {} is {}: {}".format(*row)) for row in history.unended]
     return found + [Violation("left behind", str(row)) for row in history.leftovers]
 
 

@@ -68,7 +68,7 @@ def gather(folder, engines, broker):
         steps=sorted(done, key=lambda row: row[1] in ("book", "unbook", "ship")),
         bank=notes(folder, "bank"),
         cancelled={id for action, id in notes(folder, "operator") if action == "cancelled"},
-        unended=_rows(engines, f"SELECT saga, id, status {_UNENDED}"),
+        unended=_rows(engines, f"SELECT saga, id, status, error {_UNENDED}"),
         leftovers=[row for rest in _WAITING for row in _rows(engines, f"SELECT lane, topic, id {rest}")],
         alarms=notes(folder, "alarms"),
     )

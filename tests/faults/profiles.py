@@ -18,6 +18,10 @@ LONG = [
     _long(broker="redis", messages=370_000, sagas=7000, faults=180, seconds=240),
     # A key has one message on its way to RabbitMQ at a time, so long runs of one key go slowly.
     _long(broker="rabbitmq", messages=80_000, sagas=3000, faults=120, seconds=200, longest_run=20),
-    _long(database="mysql", broker="database", messages=40_000, sagas=600, faults=40, seconds=50),
-    _long(database="sqlite", broker="database", messages=30_000, sagas=400, faults=25, seconds=40),
+    _long(
+        database="mysql", broker="database", messages=40_000, sagas=600, faults=40, seconds=50, horizon=3600
+    ),
+    _long(
+        database="sqlite", broker="database", messages=30_000, sagas=400, faults=25, seconds=40, horizon=3600
+    ),
 ]
