@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence, Set
 
 from outbox.store.settling import Claim
+from relay.delivery.waiting import end
 
 
 class Duty(ABC):
@@ -64,8 +65,11 @@ class SoleDuty(Duty):
         while True:
             async with asyncio.TaskGroup() as group:
                 self._task = group.create_task(self.perform()) if self.serving else None
-                await self._changed.wait()
-                self._changed.clear()
-                if self._task:
-                    self._task.cancel()
+                try:
+                    await self._changed.wait()
+                    self._changed.clear()
+                    await end([self._task] if self._task else [])
+                except asyncio.CancelledError:  # also while the task was ending
+                    await end([self._task] if self._task else [])
+                    raise
             self.trouble = None

@@ -23,6 +23,7 @@ from relay.delivery.store import Store
 from relay.delivery.target import Deliver, Delivery, Failures, LanePlan, Middleware, Target
 from relay.delivery.threads import Threads, as_failure
 from relay.delivery.verdicts import judge
+from relay.delivery.waiting import end
 from relay.delivery.window import Window
 
 log = logging.getLogger("relay")
@@ -58,7 +59,7 @@ class Lane(Duty):
         super().__init__(plan.name, plan.capabilities or list(plan.targets))
         self.store, self.membership = store, membership
         self.window = Window()
-        self.paused = False
+        self.paused = self._ending = False
         self.delivered = self.failed = 0
         self._plan = plan
         targets = list(plan.targets.values())
@@ -89,8 +90,12 @@ class Lane(Duty):
                 group.create_task(
                     settler.settle(self, keeps_history=self._keeps_history, plenty=self._page // 2)
                 )
-                for _ in range(self._workers):
-                    group.create_task(self._work())
+                workers = [group.create_task(self._work()) for _ in range(self._workers)]
+                try:
+                    await asyncio.Event().wait()
+                finally:
+                    self._ending = True
+                    await end(workers)
         finally:
             self._threads.close()
 
@@ -135,7 +140,7 @@ class Lane(Duty):
     async def _work(self) -> None:
         window, breaker = self.window, self._breaker
         yielded_at = 0.0
-        while True:
+        while not self._ending:
             now = time.monotonic()
             if not window.queue or now >= self.membership.valid_until:
                 if window.may_have_ready:
@@ -196,9 +201,12 @@ class Lane(Duty):
                 failures = await self._call(delivery)
         except BaseException as raised:
             task = asyncio.current_task()
-            if isinstance(raised, KeyboardInterrupt | GeneratorExit) or (task and task.cancelling()):
+            cancelled = isinstance(raised, asyncio.CancelledError) and task and task.cancelling()
+            if self._ending or cancelled or isinstance(raised, KeyboardInterrupt | GeneratorExit):
                 self._breaker.abandoned()
                 raise
+            while task and task.cancelling():
+                task.uncancel()  # left by a handler's TaskGroup that failed, before Python 3.13
             error = as_failure(raised)
         if isinstance(error, Conflict):
             await asyncio.sleep(self._blame.pause_after_conflict(delivery.messages))

@@ -1,6 +1,15 @@
-"""Waiting for a nudge or a time, whichever comes first."""
+"""Waiting for a nudge or a time, whichever comes first, and for tasks to end."""
 
 import asyncio
+from collections.abc import Collection
+
+_CLEAN_UP_SECONDS = 2.5
+
+
+async def end(tasks: Collection["asyncio.Task[None]"]) -> None:
+    """Cancel until they have ended: a client library or a handler can swallow a cancellation."""
+    while tasks := [task for task in tasks if task.cancel()]:
+        await asyncio.wait(tasks, timeout=_CLEAN_UP_SECONDS)
 
 
 async def nudged(event: asyncio.Event, timeout: float | None = None) -> None:

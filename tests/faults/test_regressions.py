@@ -1,14 +1,17 @@
 """Faults that the harness, or reading for it, has found."""
 
+import asyncio
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
 from outbox import Retry, tables
 from relay import Relay
 from relay.delivery.errors import Outage
+from tests.consuming.test_ingest import ListBroker
 from tests.support.relays import in_background, parked, ready, send
 from tests.support.servers import wait_until
 
@@ -80,3 +83,51 @@ def test_only_the_guilty_message_of_a_batch_is_blamed(url, engine):
     endings = [subprocess.run([sys.executable, "-c", script, url]).returncode for _ in range(3)]
     assert endings == [-signal.SIGKILL] * 2 + [0]
     assert [(row.body, row.reason) for row in parked(engine)] == [(b'"guilty"', "crashed")]
+
+
+class DeafBroker(ListBroker):
+    """Loses one cancellation, as `asyncio.wait_for` inside a client library can."""
+
+    def __init__(self):
+        super().__init__()
+        self.waiting = set()
+
+    async def _miss_a_cancellation(self, where):
+        if where not in self.waiting:
+            self.waiting.add(where)
+            with suppress(asyncio.CancelledError):
+                await asyncio.sleep(600)
+
+    async def publish(self, messages):
+        await self._miss_a_cancellation("publish")
+
+    async def receive(self, limit, wait):
+        await self._miss_a_cancellation("receive")
+        return await super().receive(limit, wait)
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_relay_stops_though_a_client_swallows_its_cancellation(url, engine):
+    app = Relay(url, broker=(broker := DeafBroker()), grace=0, send_timeout=600)
+    app.handler("order.placed", group="orders")(lambda message: None)
+    send(engine, 1)
+    with in_background(app):  # which fails unless the relay ends
+        wait_until(lambda: broker.waiting == {"publish", "receive"})
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_task_group_that_fails_in_a_handler_fails_only_its_message(url, engine):
+    app = Relay(url, retry=Retry(attempts=1))
+
+    async def fail():
+        await asyncio.sleep(0.01)
+        raise ValueError
+
+    @app.handler("order.placed", group="orders")
+    async def handle(message):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(fail())
+
+    send(engine, 1)
+    app.run(until_idle=True)
+    assert [row.reason for row in parked(engine)] == ["failed"]
