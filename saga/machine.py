@@ -194,7 +194,16 @@ class _Saga(Walk):
         cell = self.put(path, phase, result=result, error=error, doubt=phase is Phase.UNKNOWN)
         if path != END:
             self.note(phase, path, error)
-        if self.compensating and path != END:
+        if (
+            phase is Phase.DONE
+            and node is self.shape.irrevocable_end
+            and (cell.undo_due or not self.compensating)
+        ):
+            if self.compensating:  # no undo has begun, since all wait for this step
+                self.note("too late to compensate", path, "the last step is done, and has no undo")
+            self.set_head(status=Status.RUNNING, error=None, forward_only=True)
+            self.then(self.finished, node, position)
+        elif self.compensating and path != END:
             if cell.undo_due:
                 self.then(self.unwind, node, position)
         elif phase in (Phase.DONE, Phase.SKIPPED):

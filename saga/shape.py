@@ -84,6 +84,15 @@ class Shape(Struct, frozen=True, omit_defaults=True, dict=True):
         return {node.name: node for node in self.root.walk()} | {END: Node(Kind.STEP, END)}
 
     @cached_property
+    def irrevocable_end(self) -> Node | None:
+        """A last step with no undo, in a saga with no pivot. Once it is done, nothing may compensate."""
+        last = self.root
+        while last.kind is Kind.SEQUENCE:
+            last = last.children[-1]
+        acts = last.kind in (Kind.STEP, Kind.CALL, Kind.COMMAND)
+        return last if acts and not last.undo and not any(node.pivot for node in self.root.walk()) else None
+
+    @cached_property
     def parents(self) -> dict[str, tuple[Node, int]]:
         """For each node but the root: its parent, and its place among the children."""
         return {

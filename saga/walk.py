@@ -51,7 +51,7 @@ class Walk(Transition):
             self.begin(path, Stage.WHEN)
         elif node.prepared and after in (None, Stage.WHEN):
             self.begin(path, Stage.PREPARE)
-        elif node.pivot and after is not Stage.GATE:
+        elif (node.pivot or node is self.shape.irrevocable_end) and after is not Stage.GATE:
             self.begin(path, Stage.GATE)
         else:
             if node.pivot:

@@ -41,7 +41,7 @@ transfer = Saga(
         Sleep(1, when=lambda ctx: ctx.data["fate"] == "slow"),
         Step(_step("hold"), undo=_step("unhold", "undo")),
         WaitFor("approved", when=lambda ctx: ctx.data["fate"] == "waits"),
-        Step(_step("credit"), pivot=True),
+        Step(_step("credit")),
     ],
     **_ends(),
 )

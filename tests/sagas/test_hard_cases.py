@@ -169,6 +169,36 @@ def test_a_cancel_during_a_local_step_is_seen_before_the_point_of_no_return(worl
     assert (found.status, world.effects()) == ("compensated", ["slow", "unslow"])
 
 
+@servers
+@pytest.mark.parametrize("last", [Step, Call])
+@pytest.mark.parametrize(
+    ("during", "status", "effects"),
+    [("debit", "compensated", ["debit", "refund"]), ("credit", "completed", ["debit"])],
+)
+def test_a_cancel_never_undoes_the_others_around_a_last_step_with_no_undo(
+    world, last, during, status, effects
+):
+    pause, credits = Pause(), []
+
+    def debit(ctx):
+        write(ctx.session, ctx.id, "debit")
+        during == "debit" and pause()
+
+    def credit(ctx):
+        during == "credit" and pause()
+        credits.append(1)
+
+    saga = Saga("s", steps=[Step(debit, undo=writes("refund")), last(credit)])
+    world.start(saga)
+    with running(world.relay(saga)):
+        with pause:
+            world.do(saga.cancel, "1")
+            if (last, during) == (Call, "credit"):
+                world.until(saga, "compensating")
+        found = saga.wait(world.engine, "1")
+    assert (found.status, world.effects(), len(credits)) == (status, effects, status == "completed")
+
+
 @one_database
 def test_a_cancel_does_not_wait_for_a_retry(world):
     saga = Saga("s", steps=[Step(raises(OSError()), retry=Retry(initial="9w"))])

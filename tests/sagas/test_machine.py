@@ -234,6 +234,8 @@ class World:
             assert not self.undo_at
             assert {cell.phase for cell in state.cells.values()} <= {Phase.DONE, Phase.SKIPPED, Phase.VALUE}
             return
+        if last := self.shape.irrevocable_end:
+            assert last.name not in state.cells or state.cells[last.name].phase is not Phase.DONE
         assert {path for path in self.touched if self.node(path).undo} <= set(self.undone)
         # Only a command can be undone without having had an effect: its refusal may have come too late.
         assert all(path in self.touched or self.node(path).kind is Kind.COMMAND for path in self.undone)
