@@ -6,7 +6,7 @@ demo: .venv-demo/ready
 	@.venv-demo/bin/relay demo
 
 test: .venv/ready
-	.venv/bin/pytest -q -n 3 --dist worksteal $(ARGS)
+	.venv/bin/pytest -q -n 3 --dist worksteal --durations 10 $(ARGS)
 
 lint: .venv/ready
 	.venv/bin/ruff check .

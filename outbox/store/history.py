@@ -17,13 +17,17 @@ from outbox.tables import history
 
 Outcome = Literal["sent", "expired", "discarded"]
 
+_ROW_MESSAGES = 2000
 _ROW_BYTES = 2_000_000
 """Keeps a row inside MySQL's packet limit, and cheap to load for one message."""
 
 
 def record(connection: sa.Connection, lane: str, outcome: Outcome, batch: Sequence[Message[Any]]) -> None:
-    if not batch:
-        return
+    for start in range(0, len(batch), _ROW_MESSAGES):
+        _record(connection, lane, outcome, batch[start : start + _ROW_MESSAGES])
+
+
+def _record(connection: sa.Connection, lane: str, outcome: Outcome, batch: Sequence[Message[Any]]) -> None:
     packed = msgspec.msgpack.encode(
         [
             (
@@ -43,7 +47,7 @@ def record(connection: sa.Connection, lane: str, outcome: Outcome, batch: Sequen
     if len(packed) > _ROW_BYTES and len(batch) > 1:
         step = max(len(batch) * _ROW_BYTES // len(packed) * 3 // 4, 1)
         for start in range(0, len(batch), step):
-            record(connection, lane, outcome, batch[start : start + step])
+            _record(connection, lane, outcome, batch[start : start + step])
         return
     terms = [m.id for m in batch] + [*{m.key or "" for m in batch}, *{m.topic for m in batch}]
     row = {"lane": lane, "outcome": outcome, "size": len(batch), "terms": term("\0".join(terms))}

@@ -13,7 +13,7 @@ from outbox.store.statements import Statement, dialect_of, schema_of
 from outbox.tables import lanes, messages, parked
 
 PAGE_BYTES = 8_000_000
-_INLINE_BYTES = 8000
+_INLINE_BYTES = 2500
 """Larger bodies come in a second query, which stops at `PAGE_BYTES`."""
 
 _LANE = sa.bindparam("lane", type_=sa.Text())

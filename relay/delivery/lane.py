@@ -42,6 +42,12 @@ class _Missing(Target):
         )
 
 
+def _page_size(target: Target) -> int:
+    """Each read has a fixed cost. For handlers a small window matters more: a crash puts it all in doubt."""
+    most = 1000 if target.runs_user_code else 3000
+    return max(250, target.batch_size, min(target.batch_size * target.concurrency * 4, most))
+
+
 class Lane(Duty):
     parts = PARTITIONS
 
@@ -72,9 +78,7 @@ class Lane(Duty):
         }
         self._breaker = targets[0].breaker or Breaker(failures=3, reset_after=0.25, name=plan.name)
         self._keeps_history = targets[0].keeps_history
-        self._page = max(
-            250, *(max(t.batch_size, min(t.batch_size * t.concurrency * 4, 1000)) for t in targets)
-        )
+        self._page = max(_page_size(target) for target in targets)
         self._threads = Threads(plan.name)
         self._crashes = CrashWatch(one_suspect, 3 * self._page)
         self._call: Deliver = self._call_target

@@ -31,6 +31,7 @@ class Reader:
     def __init__(self, lane: "Lane", *, page: int, poll: float, source: str) -> None:
         self._lane, self._window, self._store = lane, lane.window, lane.store
         self._page, self._poll, self._source = page, poll, source
+        self._limit = page
         self._returned: list[int] = []
         """Messages that came back below the floor, and so must be read by number."""
         self._waiting_for: set[str] = set()
@@ -120,7 +121,7 @@ class Reader:
             above=only[0] - 1 if only else level,
             skip=[] if only else [seq for seq in window.messages if seq > level],
             only=only,
-            limit=self._page,
+            limit=self._limit,
             source=self._source,
         )
         if self._generation != window.generation:
@@ -138,6 +139,8 @@ class Reader:
         if only or page.last is not None:
             window.may_have_ready = True
             window.to_read.set()
+        if page.last is not None:  # large bodies cut a page short, and the rest of it was read for nothing
+            self._limit = min(self._page, 2 * (len(page.ready) + len(page.held)) + 10)
         self._gather_until = now + _GATHER_SECONDS if page.last is None else 0
         if page.ready or page.held:
             self._found_at = now

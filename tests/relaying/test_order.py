@@ -174,6 +174,7 @@ def test_an_expired_message_is_recorded_and_holds_nothing(url, engine):
     assert [message.payload for message in recorded(engine, "expired")] == ["stale", "refused"]
 
 
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
 def test_a_slow_key_that_fills_the_window_steps_aside_in_order(url, engine):
     class Slow(Recorder):
         async def publish(self, messages):
@@ -181,10 +182,10 @@ def test_a_slow_key_that_fills_the_window_steps_aside_in_order(url, engine):
                 await asyncio.sleep(0.01)
             await super().publish(messages)
 
-    send(engine, *range(4000), key="slow")
+    send(engine, *range(10_000), key="slow")
     send(engine, "other", key="other")
     Relay(url, broker=(broker := Slow())).run(until_idle=True)
-    assert broker.payloads() == ["other", *range(4000)]
+    assert broker.payloads() == ["other", *range(10_000)]
 
 
 def test_a_hosts_wrong_clock_changes_nothing(url, engine, monkeypatch):

@@ -128,7 +128,7 @@ def _kill_other_connections(connection, kind):
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgres"])
-@pytest.mark.parametrize(("count", "size"), [(12_000, 1), (80, 1_000_000)])
+@pytest.mark.parametrize(("count", "size"), [(16_000, 1), (80, 1_000_000)])
 def test_memory_holds_only_a_window_of_the_backlog(url, engine, count, size):
     for _ in range(20):
         send(engine, *[b"x" * size] * (count // 20))
@@ -136,5 +136,5 @@ def test_memory_holds_only_a_window_of_the_backlog(url, engine, count, size):
     with in_background(Relay(url, broker=broker)) as app:
         wait_until(lambda: broker.calls >= 8)
         held = list(app.worker.lanes["outbox"].window.messages.values())
-    assert 0 < len(held) <= 3000
+    assert 0 < len(held) <= 9000
     assert sum(len(message.body) for message in held) <= 25_000_000
