@@ -39,7 +39,8 @@ def test_a_wrong_database_name_or_url_option(relay, empty_url):
     url = sa.make_url(empty_url)
     absent = url.set(database="sagabox_absent").render_as_string(hide_password=False)
     assert "sagabox_absent" in only_line(relay("status", "-d", absent, code=3))
-    assert "sslmod" in only_line(relay("status", "-d", f"{empty_url}?sslmod=x", code=3))
+    code = 2 if empty_url.startswith("mysql") else 3  # libpq reports it as a failure to connect
+    assert "sslmod" in only_line(relay("status", "-d", f"{empty_url}?sslmod=x", code=code))
 
 
 @pytest.mark.parametrize(
