@@ -51,7 +51,7 @@ def local_sagas(measure: Measure, size: Size) -> Iterator[Row]:
     found = measure(
         {
             "ours": partial(sagas.ours, size(2000)),
-            "dbos": partial(sagas.dbos, size(600), 8),
+            "dbos": partial(sagas.dbos, size(600), sagas.CALLERS),
             "ours alone": partial(sagas.ours_one_at_a_time, size(400)),
             "dbos alone": partial(sagas.dbos, size(300), 1),
         }

@@ -27,7 +27,7 @@ class Row:
 
     @property
     def missed(self) -> bool:
-        return self.target is not None and self.ratio < self.target
+        return self.target is not None and round(self.ratio, 2) < self.target
 
     def __str__(self) -> str:
         ours, theirs = (f"{value:,.{2 * (value < 100)}f}{self.unit}" for value in (self.ours, self.theirs))

@@ -1,7 +1,8 @@
 """Sagas of three local steps, each of which inserts a row in a transaction of its own.
 
 The clock runs from the first start to the last end, and each start is a transaction too. DBOS is called
-directly, with READ COMMITTED and no pre-ping, which is its fastest way.
+directly, with READ COMMITTED and no pre-ping, which is its fastest way. Each contestant has one process, with
+its callers in it.
 """
 
 import threading
@@ -21,6 +22,7 @@ from relay import Relay
 from saga import Context, Saga, Step, WaitFor
 
 WARM_UP = 50
+CALLERS = 8
 
 
 def _rate(engine: sa.Engine, count: int, run: Callable[[int], None]) -> float:
@@ -101,10 +103,14 @@ def _running(kind: str, *first: Any, asynchronous: bool = False) -> Iterator[tup
 
 def _run_all(saga: Saga[Any], engine: sa.Engine, numbers: list[list[int]]) -> None:
     """Each inner list is started in one transaction."""
-    for together in numbers:
+
+    def start(together: list[int]) -> None:
         with Session(engine) as session, session.begin():
             for number in together:
                 saga.start(session, payload(number))
+
+    with ThreadPoolExecutor(CALLERS) as callers:
+        list(callers.map(start, numbers))
     waiting = "SELECT 1 FROM sagabox_messages WHERE lane = 'saga:bench' ORDER BY seq DESC LIMIT 1"
     with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
         while connection.exec_driver_sql(waiting).first():

@@ -42,7 +42,7 @@ def scratch(kind: str = "postgres", *, migrated: bool = True) -> Iterator[tuple[
     with tempfile.TemporaryDirectory() as folder, scratch_database(kind, Path(folder)) as url:
         if migrated:
             migrate(url)
-        engine = sa.create_engine(with_driver(url))
+        engine = sa.create_engine(with_driver(url), pool_size=8)
         try:
             yield url, engine
         finally:

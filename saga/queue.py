@@ -61,8 +61,8 @@ class _CancelFlag(Draft):
 
 
 def queued_cancel(connection: sa.Connection, saga: str, id: str) -> Cancel | None:
-    reason = _cancel_reason(connection, saga=saga, id=id).scalar()
-    return None if reason is None else Cancel(reason)
+    row = _cancel_reason.rarely(connection, saga=saga, id=id)
+    return None if row is None else Cancel(row.reason)
 
 
 @Statement

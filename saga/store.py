@@ -77,7 +77,7 @@ def load(
     That, with the revision, stops a worker that lost its lease from applying an old message again.
     """
     if unsettled is None:
-        row = row_of(connection, saga, id)
+        row = _row.rarely(connection, of_saga=saga, of_id=id)
     elif not (
         row := _load_for(connection, of_saga=saga, of_id=id, lane=unsettled[0], seq=unsettled[1]).first()
     ):

@@ -56,14 +56,27 @@ class Statement:
         """The rows changed by a write that runs for each message. Values are text, bytes, numbers or None."""
         return _write(connection, self._build(dialect_of(connection), *shape), values)
 
+    def rarely(self, connection: sa.Connection, /, **values: Any) -> "sa.Row[Any] | None":
+        """The first row of a query that runs for each message, and nearly always finds none."""
+        statement = self._build(dialect_of(connection))
+        return (
+            None
+            if _directly(connection, statement, values) == 0
+            else execute(connection, statement, values).first()
+        )
+
 
 def _write(connection: sa.Connection, statement: Any, values: Mapping[str, Any]) -> int:
+    changed = _directly(connection, statement, values)
+    return execute(connection, statement, values).rowcount if changed is None else changed
+
+
+def _directly(connection: sa.Connection, statement: Any, values: Mapping[str, Any]) -> int | None:
     try:
-        changed = dialect_of(connection).run_directly(connection, statement, schema_of(connection), values)
+        return dialect_of(connection).run_directly(connection, statement, schema_of(connection), values)
     except sa.exc.StatementError as error:
         _explain(connection, error)
         raise
-    return execute(connection, statement, values).rowcount if changed is None else changed
 
 
 def _explain(connection: sa.Connection, error: sa.exc.StatementError) -> None:

@@ -26,7 +26,7 @@ from relay.delivery.waiting import nudged
 
 log = logging.getLogger("relay")
 
-_BALANCE_SECONDS = 0.5
+_BALANCE_SECONDS = 0.7
 _HURRIED_SECONDS = 0.02
 _ASIDE_SECONDS = 30
 

@@ -87,7 +87,7 @@ class Dialect(ABC):
         schema: str | None,
         values: Mapping[str, Any],
     ) -> int | None:
-        """The rows changed by a write of plain values. None, with nothing done, without a faster way."""
+        """How many rows a statement changed or found. None, with nothing done, without a faster way."""
         return None
 
     @abstractmethod

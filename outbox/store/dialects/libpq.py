@@ -11,7 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 
-_COMMAND_OK = 1
+_SUCCEEDED = (1, 2)  # a command, or a query
 _NUMBERED: sa.Dialect = PGDialect_psycopg(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
 
 
@@ -35,7 +35,7 @@ def send(connection: sa.Connection, script: str) -> None:
         connection.exec_driver_sql(script)
 
 
-def write(
+def count(
     connection: sa.Connection, statement: sa.ClauseElement, schema: str | None, values: Mapping[str, Any]
 ) -> int | None:
     if not (driver := driver_of(connection)):
@@ -64,7 +64,7 @@ def _run(connection: sa.Connection, driver: Any, method: Any, sql: bytes, *argum
     psycopg: Any = connection.dialect.loaded_dbapi
     try:
         result = method(sql, *arguments)
-        if result.status != _COMMAND_OK:
+        if result.status not in _SUCCEEDED:
             raise psycopg.errors.error_from_result(result)
     except psycopg.Error as error:
         if driver.closed:

@@ -103,7 +103,7 @@ class PostgreSQL(Dialect):
         schema: str | None,
         values: Mapping[str, Any],
     ) -> int | None:
-        return libpq.write(connection, statement, schema, values)
+        return libpq.count(connection, statement, schema, values)
 
     def evict(self, connection: sa.Connection, owner: str) -> None:
         connection.execute(
