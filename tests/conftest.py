@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 import sqlalchemy as sa
 from hypothesis import settings
@@ -38,3 +40,10 @@ def engine(url):
     engine = sa.create_engine(with_driver(url))
     yield engine
     engine.dispose()
+
+
+def pytest_terminal_summary(terminalreporter):
+    """One line for each reason, where pytest's own summary has one for each test."""
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", ()))
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"{count:4} {reason}")

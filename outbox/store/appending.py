@@ -18,6 +18,9 @@ from outbox.tables import MESSAGE_COLUMNS, messages, parked, seen
 
 M = TypeVar("M", bound=Message[Any])
 
+_LATE_COMMIT_SECONDS = 60
+"""A row's time is that of its INSERT, which others may see this much later."""
+
 
 def append(connection: sa.Connection, rows: Rows) -> None:
     if rows:
@@ -93,7 +96,9 @@ def forget_sightings(
     rows = _oldest_sightings(connection, age=older_than, limit=limit, since=since).all()
     if not rows:
         return 0, since
-    return _forget(connection, ids=list({row.id for row in rows}), age=older_than).rowcount, rows[0].at
+    return _forget(connection, ids=list({row.id for row in rows}), age=older_than).rowcount, rows[
+        0
+    ].at - _LATE_COMMIT_SECONDS
 
 
 @Statement
