@@ -14,7 +14,8 @@ on_postgres = pytest.mark.parametrize("kind", ["postgres"])
 @on_postgres
 def test_a_broker_outage_costs_few_probes_and_no_attempt_and_drains_in_order(url):
     figures = scenarios.broker_outage(url, seconds=3, messages=1000)
-    assert figures["probes a second"] <= 5
+    # Four a second, after the three calls that open the breaker and three that may be in flight with them.
+    assert figures["probes a second"] <= (4 * 3 + 6) / 3
     assert (figures["delivered"], figures["attempts spent"], figures["keys out of order"]) == (1000, 0, 0)
 
 
