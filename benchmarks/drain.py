@@ -1,11 +1,11 @@
 """Messages a second through our relay, from its start until the table is empty."""
 
-import asyncio
 import time
 from collections.abc import Callable
 from typing import Any
 
 import sqlalchemy as sa
+import uvloop
 
 from benchmarks.trials import SPAWN, Nothing, scratch, settle_down, until_drained, write_backlog
 from relay import Relay
@@ -22,7 +22,7 @@ def timed(app: Relay, engine: sa.Engine, count: int, handled: Callable[[], int])
             return count / (time.perf_counter() - started)
 
     settle_down(engine)
-    return asyncio.run(drain())
+    return uvloop.run(drain())  # the loop of `Relay.run`
 
 
 def to_broker(count: int, *, kind: str = "postgres", keys: int | None = 1000, size: int = 256) -> float:

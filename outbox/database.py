@@ -117,7 +117,7 @@ class Database:
             try:
                 self.dialect.begin_store(connection, timeout, owner)
                 yield connection
-                connection.exec_driver_sql("COMMIT")
+                self.dialect.commit_store(connection)
             except BaseException:
                 try:
                     connection.exec_driver_sql("ROLLBACK")
@@ -172,7 +172,7 @@ class Database:
             "pool_recycle": 3600,
         }
         try:
-            return create(self.url.set(drivername=f"{self.dialect.name}+{driver}"), **defaults | options)
+            engine = create(self.url.set(drivername=f"{self.dialect.name}+{driver}"), **defaults | options)
         except ImportError as error:
             raise ConfigurationError(
                 f"The driver for {self.dialect.name} is not installed ({error}). "
@@ -184,3 +184,8 @@ class Database:
                 f"An option in the URL of {self} has a value that its driver cannot use. "
                 "Check what follows the '?': timeouts and ports are plain numbers."
             ) from None
+        events = engine.sync_engine if isinstance(engine, AsyncEngine) else engine
+        sa.event.listen(
+            events, "connect", lambda _, entry: self.dialect.prepare_own_connection(entry, engine.dialect)
+        )
+        return engine

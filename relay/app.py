@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
@@ -25,6 +26,11 @@ from relay.targets.handler import HandlerTarget
 from relay.targets.signatures import read_signature
 from relay.worker import Worker
 from saga.program import Program
+
+if sys.platform == "win32":
+    new_event_loop = asyncio.SelectorEventLoop  # which psycopg needs
+else:
+    from uvloop import new_event_loop
 
 F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")
@@ -175,7 +181,7 @@ class Relay:
             if threading.current_thread() is threading.main_thread():
                 for number in (signal.SIGINT, signal.SIGTERM):
                     restore.callback(signal.signal, number, signal.signal(number, self._on_signal))
-            asyncio.run(serve())
+            restore.enter_context(asyncio.Runner(loop_factory=new_event_loop)).run(serve())
 
     def _on_signal(self, number: int, frame: object) -> None:
         if not self.is_running:

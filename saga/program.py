@@ -2,9 +2,12 @@
 
 import asyncio
 import re
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import sqlalchemy as sa
@@ -16,12 +19,12 @@ from outbox.errors import ConfigurationError, UsageError
 from outbox.message import Key, check_name
 from outbox.resilience import Retry, TimedOut
 from outbox.writing.publish import AsyncWriter, SyncWriter, unwrap
-from saga import diagram, instance, queue, store
+from saga import diagram, endings, instance, queue, store
 from saga.actions import Action
 from saga.events import Done, Effect, Event
 from saga.instance import Entry, Instance
 from saga.shape import Shape
-from saga.state import ENDED, UNSTARTED, Job, State, Status
+from saga.state import AT_REST, UNSTARTED, Job, State, Status
 from saga.store import Record
 
 T = TypeVar("T")
@@ -90,19 +93,26 @@ class Program(ABC, Generic[T]):
 
     def wait(self, engine: sa.Engine, id: Key, *, timeout: Duration = 30) -> Instance[T]:
         """Poll until the instance has ended or is stuck. Raises `TimeoutError`, and the saga goes on."""
-        for pause in self._pauses(engine, sa.Engine, timeout):
-            time.sleep(pause)
-            with engine.connect() as connection:
-                if found := self._read_if_at_rest(connection, id):
-                    return found
+        id, ended = check_name(id, "id"), threading.Event()
+        with endings.awaited(self.shape.name, id, ended.set):
+            for pause in self._pauses(engine, sa.Engine, timeout):
+                if ended.wait(pause):
+                    ended.clear()
+                with engine.connect() as connection:
+                    if found := self._read_if_at_rest(connection, id):
+                        return found
         raise self._timed_out(id)
 
     async def wait_async(self, engine: AsyncEngine, id: Key, *, timeout: Duration = 30) -> Instance[T]:
-        for pause in self._pauses(engine, AsyncEngine, timeout):
-            await asyncio.sleep(pause)
-            async with engine.connect() as connection:
-                if found := await connection.run_sync(self._read_if_at_rest, id):
-                    return found
+        id, ended, loop = check_name(id, "id"), asyncio.Event(), asyncio.get_running_loop()
+        with endings.awaited(self.shape.name, id, partial(loop.call_soon_threadsafe, ended.set)):
+            for pause in self._pauses(engine, AsyncEngine, timeout):
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(ended.wait(), pause)
+                    ended.clear()
+                async with engine.connect() as connection:
+                    if found := await connection.run_sync(self._read_if_at_rest, id):
+                        return found
         raise self._timed_out(id)
 
     def _pauses(self, engine: object, kind: type, timeout: Duration) -> Iterator[float]:
@@ -123,9 +133,9 @@ class Program(ABC, Generic[T]):
             "committed and that a relay with this saga is running."
         )
 
-    def _read_if_at_rest(self, connection: sa.Connection, id: Key) -> Instance[T] | None:
-        row = store.row_of(connection, self.shape.name, check_name(id, "id"))
-        if row is None or row.status not in (*ENDED, Status.STUCK):
+    def _read_if_at_rest(self, connection: sa.Connection, id: str) -> Instance[T] | None:
+        row = store.row_of(connection, self.shape.name, id)
+        if row is None or row.status not in AT_REST:
             return None
         return instance.read(connection, row, self.shape, self._load_leniently)
 

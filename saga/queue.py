@@ -61,7 +61,7 @@ class _CancelFlag(Draft):
 
 
 def queued_cancel(connection: sa.Connection, saga: str, id: str) -> Cancel | None:
-    row = _cancel_reason.rarely(connection, saga=saga, id=id)
+    row = _cancel_reason.first(connection, saga=saga, id=id)
     return None if row is None else Cancel(row.reason)
 
 

@@ -29,6 +29,7 @@ UNSTARTED = "unstarted"
 _LOOKAHEAD = 16
 
 ENDED = (Status.COMPLETED, Status.COMPENSATED)
+AT_REST = (*ENDED, Status.STUCK)
 LIVE = (Status.RUNNING, Status.COMPENSATING, Status.STUCK)
 
 

@@ -77,9 +77,9 @@ def load(
     That, with the revision, stops a worker that lost its lease from applying an old message again.
     """
     if unsettled is None:
-        row = _row.rarely(connection, of_saga=saga, of_id=id)
+        row = row_of(connection, saga, id)
     elif not (
-        row := _load_for(connection, of_saga=saga, of_id=id, lane=unsettled[0], seq=unsettled[1]).first()
+        row := _load_for.first(connection, of_saga=saga, of_id=id, lane=unsettled[0], seq=unsettled[1])
     ):
         raise Fenced(f"A message of {unsettled[0]} was settled elsewhere.")
     if row is None or row.revision is None:
@@ -112,8 +112,8 @@ def _load_for(sql: Dialect) -> sa.Executable:
     )
 
 
-def row_of(connection: sa.Connection, saga: str, id: str) -> sa.Row[Any] | None:
-    return _row(connection, of_saga=saga, of_id=id).first()
+def row_of(connection: sa.Connection, saga: str, id: str) -> Any:
+    return _row.first(connection, of_saga=saga, of_id=id)
 
 
 @Statement

@@ -1,6 +1,6 @@
 """Reading what is ready in a lane."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -33,20 +33,19 @@ class Page(NamedTuple):
 def read(
     connection: sa.Connection,
     lane: str,
-    parts: Sequence[int],
+    parts: list[int],
     *,
     above: int,
-    skip: Sequence[int],
-    only: Sequence[int],
+    skip: list[int],
+    only: list[int],
     limit: int,
     source: str,
 ) -> Page:
     """The first messages above a sequence number, less those to `skip`; with `only`, just those."""
     shape = (len(parts) < PARTITIONS, bool(skip), bool(only))
-    with _read(
+    rows = _read.tuples(
         connection, *shape, lane=lane, parts=parts, above=above, skip=skip, only=only, limit=limit
-    ) as result:
-        rows = result.cursor.fetchall()  # the driver's tuples: this is the hottest loop that we have
+    )
     batch = [
         Stored(
             id_, topic, key, body, load_headers(headers) if headers else NO_HEADERS, content_type,

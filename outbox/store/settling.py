@@ -77,7 +77,7 @@ def remove(connection: sa.Connection, claim: Claim, batch: Sequence[Stored]) -> 
         place = {"seq": batch[0].seq, "part": batch[0].part, "epoch": values["lease_epochs"]}
         removed = _remove_one.count(connection, lane=claim.duty, **place)
     else:
-        removed = _remove(connection, **choose(claim.duty, batch), **values).rowcount
+        removed = _remove.count(connection, **choose(claim.duty, batch), **values)
     if removed != len(batch):
         raise Fenced(f"Messages of {claim.duty} were settled elsewhere, or their lease has passed on.")
 

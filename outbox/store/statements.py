@@ -1,6 +1,7 @@
 """Running our statements: each is built once for each dialect, and finds the tables' schema."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections import namedtuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ import sqlalchemy as sa
 from outbox.errors import SchemaError
 from outbox.store.dialects import Dialect, dialect_named
 from outbox.store.dialects.base import Fault, Rows
+from outbox.store.dialects.libpq import Wire, wire_of
 
 if TYPE_CHECKING:
     Result = sa.CursorResult[*tuple[Any, ...]]
@@ -52,28 +54,43 @@ class Statement:
     def __call__(self, connection: sa.Connection, /, *shape: Hashable, **values: Any) -> "Result":
         return execute(connection, self._build(dialect_of(connection), *shape), values)
 
+    # For the statements that run for each message. Their values are those that `Wire.run` takes.
+
     def count(self, connection: sa.Connection, /, *shape: Hashable, **values: Any) -> int:
-        """The rows changed by a write that runs for each message. Values are text, bytes, numbers or None."""
+        """How many rows it changed."""
         return _write(connection, self._build(dialect_of(connection), *shape), values)
 
-    def rarely(self, connection: sa.Connection, /, **values: Any) -> "sa.Row[Any] | None":
-        """The first row of a query that runs for each message, and nearly always finds none."""
+    def tuples(self, connection: sa.Connection, /, *shape: Hashable, **values: Any) -> Sequence[Any]:
+        """Its rows as the driver gives them."""
+        statement = self._build(dialect_of(connection), *shape)
+        if wire := wire_of(connection):
+            return wire.rows(_directly(wire, connection, statement, values))
+        with execute(connection, statement, values) as result:
+            return result.cursor.fetchall()
+
+    def first(self, connection: sa.Connection, /, **values: Any) -> Any:
+        """Its first row, with columns by name, or None."""
         statement = self._build(dialect_of(connection))
-        return (
-            None
-            if _directly(connection, statement, values) == 0
-            else execute(connection, statement, values).first()
-        )
+        if wire := wire_of(connection):
+            rows = wire.rows(_directly(wire, connection, statement, values))
+            return _row_type(statement)(*rows[0]) if rows else None
+        return execute(connection, statement, values).first()
+
+
+@cache
+def _row_type(query: sa.Select[Any]) -> Any:
+    return namedtuple("Row", query.selected_columns.keys())
 
 
 def _write(connection: sa.Connection, statement: Any, values: Mapping[str, Any]) -> int:
-    changed = _directly(connection, statement, values)
-    return execute(connection, statement, values).rowcount if changed is None else changed
+    if wire := wire_of(connection):
+        return _directly(wire, connection, statement, values).command_tuples or 0
+    return execute(connection, statement, values).rowcount
 
 
-def _directly(connection: sa.Connection, statement: Any, values: Mapping[str, Any]) -> int | None:
+def _directly(wire: Wire, connection: sa.Connection, statement: Any, values: Mapping[str, Any]) -> Any:
     try:
-        return dialect_of(connection).run_directly(connection, statement, schema_of(connection), values)
+        return wire.run(connection, statement, schema_of(connection), values)
     except sa.exc.StatementError as error:
         _explain(connection, error)
         raise

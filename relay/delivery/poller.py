@@ -89,6 +89,6 @@ class Poller:
             while True:
                 await nudged(readable)
                 for signal in self._store.database.dialect.signals(driver_connection):
-                    self._wake(signal.split())
+                    self._wake(wake.lanes_of(signal))
         finally:
             loop.remove_reader(socket)

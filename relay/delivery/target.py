@@ -1,18 +1,21 @@
 """What a lane delivers to, and what a target is handed."""
 
 import asyncio
+import inspect
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
-from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
+from sqlalchemy.util import await_only, greenlet_spawn
+from sqlalchemy.util.concurrency import in_greenlet
 
+from outbox.errors import UsageError
 from outbox.resilience import Breaker, Retry, TimedOut
 from outbox.resilience.events import record
 from outbox.store import settling
@@ -84,10 +87,15 @@ class Delivery:
         """Whether a delivery that had to wait at a gate should still start."""
         return self.may_start(self)
 
-    async def on_thread(
-        self, work: Callable[[], T], *, timeout: float | None, ended: "Future[Any] | None" = None
+    async def run(
+        self, work: Callable[[], T], *, is_async: bool, timeout: float, ended: "Future[Any] | None" = None
     ) -> T:
-        """Run blocking code. After a timeout the thread runs on, but cannot commit a `transaction`."""
+        """Run code that `call`s the application's: for a `def` on a thread, and otherwise in a greenlet.
+
+        After a timeout a thread runs on, but cannot commit a `transaction`. `ended` is set when it is done.
+        """
+        if is_async:
+            return await within(timeout, greenlet_spawn(work))
         if self.threads.busy >= self.target.concurrency + _MOST_HUNG_THREADS:
             if ended is not None:
                 ended.set_result(None)
@@ -101,17 +109,10 @@ class Delivery:
             settling.remove(connection, self.claim, self._settling)
 
     @contextmanager
-    def transaction(self, *, timeout: float) -> Iterator[Session]:
+    def transaction(self, *, timeout: float, is_async: bool) -> Iterator[Session]:
         """A session for the application's code, which commits when the block ends and not before."""
         self._settling = ()
-        with transactions.guarded(self.store, timeout) as session:
-            yield session
-        self.settled = [*self.settled, *self._settling]
-
-    @asynccontextmanager
-    async def async_transaction(self, *, timeout: float) -> AsyncIterator[AsyncSession]:
-        self._settling = ()
-        async with transactions.guarded_async(self.store, timeout) as session:
+        with transactions.guarded(self.store, timeout, is_async=is_async) as session:
             yield session
         self.settled = [*self.settled, *self._settling]
 
@@ -133,6 +134,20 @@ class Delivery:
 Deliver = Callable[[Delivery], Awaitable[Failures | None]]
 Middleware = Callable[[Deliver], Deliver]
 """Wraps every delivery of every lane."""
+
+
+def call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], name: str) -> Any:
+    """The result of the application's `def` or `async def`, inside `Delivery.run`."""
+    value = function(*args, **kwargs)
+    if in_greenlet():
+        return await_only(value)
+    if inspect.iscoroutine(value):
+        value.close()
+        raise UsageError(
+            f"{name} is a `def` or lambda that returned a coroutine, so its work never ran. "
+            "Make it, or the decorator around it, an `async def`."
+        )
+    return value
 
 
 async def within(timeout: float | None, work: Awaitable[T]) -> T:

@@ -4,12 +4,12 @@ The session joins a connection's transaction, so its `commit()` only flushes. No
 until the session is first used.
 """
 
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn, cast
 
 import sqlalchemy as sa
-from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession
 from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.orm.exc import StaleDataError
 
@@ -23,6 +23,7 @@ from relay.delivery.threads import abandoned
 
 class _GuardedSession(Session):
     guard: "_Guard"
+    async_face: AsyncSession | None = None
 
     def close(self) -> None:
         """`with session:` must not drop pending objects and messages while flushed rows go on to commit."""
@@ -50,6 +51,8 @@ class _Guard:
             session.commit()
         if abandoned():
             raise TimeoutError
+        if self.begun:
+            self.store.database.dialect.commit_handler(self.connection)
         self.transaction.commit()
 
     def end(self, session: Session) -> None:
@@ -106,22 +109,16 @@ def commit_and_go_on(session: Session) -> bool:
     return True
 
 
-def _session_options() -> dict[str, Any]:
-    return {
-        "join_transaction_mode": "rollback_only",
-        "expire_on_commit": False,
-        "info": {COMMITS_ITSELF: True},
-    }
-
-
 @contextmanager
-def guarded(store: Store, timeout: float) -> Iterator[Session]:
+def guarded(store: Store, timeout: float, *, is_async: bool) -> Iterator[Session]:
+    """With `is_async`, on the async engine, and so only in SQLAlchemy's greenlet."""
+    database = store.database
     try:
-        connection = store.database.engine.connect()
+        connection = (database.async_engine.sync_engine if is_async else database.engine).connect()
     except (sa.exc.SQLAlchemyError, OSError) as error:
         raise Outage from error
     with connection:
-        session = _GuardedSession(connection, **_session_options())
+        session = _open_session(connection, database.async_engine if is_async else None)
         guard = session.guard = _Guard(connection, store, timeout)
         try:
             yield session
@@ -133,25 +130,26 @@ def guarded(store: Store, timeout: float) -> Iterator[Session]:
             guard.end(session)
 
 
-@asynccontextmanager
-async def guarded_async(store: Store, timeout: float) -> AsyncIterator[AsyncSession]:
-    try:
-        connection = await store.database.async_engine.connect()
-    except (sa.exc.SQLAlchemyError, OSError) as error:
-        raise Outage from error
-    try:
-        session = AsyncSession(connection, sync_session_class=_GuardedSession, **_session_options())
-        guard = session.sync_session.guard = await connection.run_sync(_Guard, store, timeout)  # type: ignore[attr-defined]
-        try:
-            yield session
-            await session.run_sync(guard.commit)
-        except Exception as error:
-            guard.explain(error)
-            raise
-        finally:
-            await session.run_sync(guard.end)
-    finally:
-        await connection.close()
+def _open_session(connection: sa.Connection, async_engine: AsyncEngine | None) -> _GuardedSession:
+    options: dict[str, Any] = {
+        "join_transaction_mode": "rollback_only",
+        "expire_on_commit": False,
+        "info": {COMMITS_ITSELF: True},
+    }
+    if async_engine is None:
+        return _GuardedSession(connection, **options)
+    face = AsyncSession(
+        AsyncConnection(async_engine, connection), sync_session_class=_GuardedSession, **options
+    )
+    session = cast(_GuardedSession, face.sync_session)
+    session.async_face = face
+    return session
+
+
+def as_given(session: Session) -> Session | AsyncSession:
+    """What the application's function gets for a guarded session."""
+    assert isinstance(session, _GuardedSession)
+    return session.async_face or session
 
 
 def blameless(store: Store, error: Exception) -> Exception:

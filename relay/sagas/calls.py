@@ -22,7 +22,7 @@ from outbox.resilience.gate import Admission
 from outbox.resilience.timeout import ABANDONED
 from outbox.writing.draft import Draft, write
 from relay.delivery.errors import Outage, summary
-from relay.delivery.target import Delivery, Target, within
+from relay.delivery.target import Delivery, Target
 from relay.sagas import outcomes
 from relay.sagas.probe import Site
 from relay.sagas.versions import Versions
@@ -160,14 +160,14 @@ class _Attempt:
         ended: Future[None] = Future()
         returned: list[Any] = []
         try:
-            if self._action.is_async:
-                return await within(timeout, self._probe.call_async(site, function, args, kwargs))
-            if admission:
-                admission.hold_until(ended)
-                self._late = returned
-            self._threads.append(ended)
-            await self._delivery.on_thread(
+            if not self._action.is_async:
+                self._threads.append(ended)
+                if admission:
+                    admission.hold_until(ended)
+                    self._late = returned
+            await self._delivery.run(
                 lambda: returned.append(self._probe.call(site, function, args, kwargs)),
+                is_async=self._action.is_async,
                 timeout=timeout,
                 ended=ended,
             )

@@ -23,16 +23,16 @@ from outbox.store.rows import Stored
 from outbox.writing.draft import write
 from relay.delivery import transactions
 from relay.delivery.errors import Conflict
-from relay.delivery.target import Delivery, Target, within
+from relay.delivery.target import Delivery, Target
 from relay.delivery.threads import abandoned
 from relay.sagas import outcomes
 from relay.sagas.probe import Site
 from relay.sagas.progress import Progress
 from relay.sagas.versions import Versions
-from saga import events, queue, store
+from saga import endings, events, queue, store
 from saga.actions import Action
 from saga.events import Cancel, Deadline, Done, Event, Heard, Proceed, Signal, Start
-from saga.state import UNSTARTED, Envelope, Job, Stage
+from saga.state import AT_REST, UNSTARTED, Envelope, Job, Stage
 
 if TYPE_CHECKING:
     from relay.sagas.runtime import Runtime
@@ -63,6 +63,8 @@ class SagaTarget(Target):
                 await trip.run()
                 if trip.is_last:
                     delivery.settled = own.settled
+                    if trip.progress and (record := trip.progress.record).state.status in AT_REST:
+                        endings.announce(record.saga, record.id)
                     return
                 progress, work = trip.progress, trip.next_work
             except outcomes.NOT_THE_STEPS_FAULT:
@@ -101,7 +103,7 @@ class _Work(NamedTuple):
 
 
 class _Trip:
-    """Transactions that follow each other on one thread, or one transaction on the event loop."""
+    """Transactions that follow each other on one thread, or in one greenlet."""
 
     def __init__(self, target: SagaTarget, delivery: Delivery, progress: Progress | None, work: _Work | None):
         self.progress = progress
@@ -137,12 +139,9 @@ class _Trip:
                 raise
 
     async def _go(self, ended: "Future[None] | None") -> None:
-        if self._async:
-            await within(self._timeout + self._slack, self._async_transaction())
-        else:
-            await self._delivery.on_thread(
-                self._transactions, timeout=self._timeout + self._slack, ended=ended
-            )
+        await self._delivery.run(
+            self._transactions, is_async=self._async, timeout=self._timeout + self._slack, ended=ended
+        )
 
     def _admit(self, work: _Work) -> Admission:
         attempt, database = work.job.cell.failures + 1, self._delivery.store.database.store
@@ -153,12 +152,13 @@ class _Trip:
     def _transactions(self) -> None:
         goes_on = True
         while goes_on and not abandoned():
-            with self._delivery.transaction(timeout=self._timeout) as session:
+            with self._delivery.transaction(timeout=self._timeout, is_async=self._async) as session:
                 while True:
                     progress, work = self._open(session)
                     value = None
                     if work:
-                        args, kwargs = progress.program.arguments(progress.record, work.job, session)
+                        given = transactions.as_given(session)
+                        args, kwargs = progress.program.arguments(progress.record, work.job, given)
                         with self._guard(work):
                             value = self._probe.call(self._site(work), work.function, args, kwargs)
                     progress, next_work = self._close(session, progress, work, value)
@@ -167,17 +167,6 @@ class _Trip:
                         break
                     self._committed(progress, work, next_work)
             self._committed(progress, work, next_work)
-
-    async def _async_transaction(self) -> None:
-        async with self._delivery.async_transaction(timeout=self._timeout) as session:
-            progress, work = await session.run_sync(self._open)
-            value = None
-            if work:
-                args, kwargs = progress.program.arguments(progress.record, work.job, session)
-                with self._guard(work):
-                    value = await self._probe.call_async(self._site(work), work.function, args, kwargs)
-            progress, next_work = await session.run_sync(self._close, progress, work, value)
-        self._committed(progress, work, next_work)
 
     def _guard(self, work: _Work) -> Any:
         return nullcontext() if work.action.gate.waits else self._admit(work)

@@ -18,6 +18,7 @@ from outbox.resilience.gate import refuse_fake_success
 from outbox.writing.draft import write
 from outbox.writing.publish import enlist
 from relay.delivery.target import Delivery
+from relay.delivery.transactions import as_given
 from relay.sagas.probe import Site
 from relay.settings import check_group
 from relay.targets.handler import HandlerTarget
@@ -139,16 +140,12 @@ class _Answerer(HandlerTarget):
     def _answer(self, session: Session, message: Message[Any]) -> None:
         if case := self._open(session, message):
             with _running(case):
-                arguments = self._arguments(session, message, case)
+                arguments = self._arguments(as_given(session), message, case)
                 answer = self._app.sagas.probe.call(case.site, self._action.function, *arguments)
             self._accept(session, case, answer)
 
     async def _answer_async(self, session: AsyncSession, message: Message[Any]) -> None:
-        if case := await session.run_sync(self._open, message):
-            with _running(case):
-                arguments = self._arguments(session, message, case)
-                answer = await self._app.sagas.probe.call_async(case.site, self._action.function, *arguments)
-            await session.run_sync(self._accept, case, answer)
+        await session.run_sync(self._answer, message)
 
     def _arguments(
         self, session: object, message: Message[Any], case: _Case

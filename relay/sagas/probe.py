@@ -1,11 +1,10 @@
 """The two places where a test can watch a saga and break it: calls of the user's functions, and commits."""
 
-import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
-from outbox.errors import UsageError
+from relay.delivery.target import call
 
 
 class Site(NamedTuple):
@@ -37,17 +36,4 @@ class Probe:
         self, site: Site, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         with self.around_call(site):
-            value = function(*args, **kwargs)
-        if inspect.iscoroutine(value):
-            value.close()
-            raise UsageError(
-                f"A function of {site.step} is a `def` or lambda that returned a coroutine, so its work "
-                "never ran. Make it, or the decorator around it, an `async def`."
-            )
-        return value
-
-    async def call_async(
-        self, site: Site, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        with self.around_call(site):
-            return await function(*args, **kwargs)
+            return call(function, args, kwargs, f"A function of {site.step}")

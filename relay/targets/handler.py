@@ -1,16 +1,15 @@
 """Running a handler."""
 
-import inspect
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from outbox.errors import UsageError
 from outbox.outcomes import RetryLater
 from outbox.resilience.gate import Admission, Gate
 from outbox.store.settling import Fenced
 from relay.delivery.errors import Conflict, Outage
-from relay.delivery.target import Delivery, Target, within
+from relay.delivery.target import Delivery, Target, call, within
+from relay.delivery.transactions import as_given
 from relay.delivery.verdicts import is_last_attempt
 from relay.targets.signatures import Signature
 
@@ -55,36 +54,20 @@ class HandlerTarget(Target):
     async def _run(
         self, function: Callable[..., Any], argument: object, delivery: Delivery, entry: Admission | None
     ) -> None:
-        signature, timeout = self._signature, self._timeout
+        signature, timeout, name = self._signature, self._timeout, f"The handler {self._signature.name}"
+        if signature.is_async and signature.session_at is None:
+            await within(timeout, function(argument))
+            return
 
-        async def run_async() -> None:
+        def work() -> None:
             if signature.session_at is None:
-                await function(argument)
+                call(function, [argument], {}, name)
                 return
-            async with delivery.async_transaction(timeout=timeout) as session:
-                await function(*signature.arguments(session, argument))
-                await session.run_sync(delivery.finish)
-
-        def run_sync() -> None:
-            if signature.session_at is None:
-                self._refuse_coroutine(function(argument))
-                return
-            with delivery.transaction(timeout=timeout) as session:
-                self._refuse_coroutine(function(*signature.arguments(session, argument)))
+            with delivery.transaction(timeout=timeout, is_async=signature.is_async) as session:
+                call(function, signature.arguments(as_given(session), argument), {}, name)
                 delivery.finish(session)
 
-        if signature.is_async:
-            await within(timeout, run_async())
-            return
         ended: Future[None] | None = None
-        if entry and self.gate.waits:
+        if entry and self.gate.waits and not signature.is_async:
             entry.hold_until(ended := Future())
-        await delivery.on_thread(run_sync, timeout=timeout, ended=ended)
-
-    def _refuse_coroutine(self, result: object) -> None:
-        if inspect.iscoroutine(result):
-            result.close()
-            raise UsageError(
-                f"The handler {self._signature.name} is a `def` that returned a coroutine, so its work never "
-                "ran. Make it, or the decorator around it, an `async def`."
-            )
+        await delivery.run(work, is_async=signature.is_async, timeout=timeout, ended=ended)

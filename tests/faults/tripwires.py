@@ -8,18 +8,14 @@ import signal
 import threading
 import time
 from contextlib import suppress
-from functools import wraps
-
-import sqlalchemy as sa
-from sqlalchemy.engine.default import DefaultDialect
 
 from outbox.store import appending, history, leases, parking, settling
-from outbox.store.dialects.postgresql import PostgreSQL
 from relay.delivery import lane
 from relay.delivery.ingest import Ingest
 from relay.targets.broker import BrokerTarget
 from saga import barrier
 from tests.faults.records import note
+from tests.support.commits import around_commits, wrap
 
 BEFORE, AFTER, FREEZE = "crash before commit", "crash after commit", "freeze before commit"
 CRASH_AT, FREEZE_AT = "crash", "freeze"
@@ -67,20 +63,13 @@ def install(folder):
         _spring(AFTER)
         return result
 
-    def execute(original, connection, text, *args, **kwargs):
-        if text == "COMMIT":
-            return commit(original, connection, text, *args, **kwargs)
-        return original(connection, text, *args, **kwargs)
-
     async def publish(original, *args):
         failures = await original(*args)
         reach("publish")
         return failures
 
-    _wrap(DefaultDialect, "do_commit", commit)
-    _wrap(PostgreSQL, "chain", commit)
-    _wrap(sa.Connection, "exec_driver_sql", execute)
-    _wrap(BrokerTarget, "deliver", publish)
+    around_commits(commit)
+    wrap(BrokerTarget, "deliver", publish)
     for point, (owner, name) in {
         "fan-out": (appending, "copy"),
         "settle": (history, "record"),
@@ -90,7 +79,7 @@ def install(folder):
         "retention": (appending, "forget_sightings"),
         "renewal": (leases, "renew"),
     }.items():
-        _wrap(owner, name, _reaching(point))
+        wrap(owner, name, _reaching(point))
 
 
 def _reaching(point):
@@ -100,11 +89,6 @@ def _reaching(point):
         return result
 
     return call
-
-
-def _wrap(owner, name, around):
-    original = getattr(owner, name)
-    setattr(owner, name, wraps(original)(lambda *args, **kwargs: around(original, *args, **kwargs)))
 
 
 def _unfenced(remove, *args):
@@ -127,4 +111,4 @@ SAFEGUARDS = {
 
 
 def switch_off(safeguard):
-    _wrap(*SAFEGUARDS[safeguard])
+    wrap(*SAFEGUARDS[safeguard])

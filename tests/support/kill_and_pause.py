@@ -16,11 +16,11 @@ from pathlib import Path
 
 import psutil
 import sqlalchemy as sa
-from sqlalchemy.engine.default import DefaultDialect
 from sqlalchemy.orm import Session
 
 from outbox import Retry, publish
 from relay import Relay
+from tests.support.commits import around_commits
 from tests.support.databases import with_driver
 
 LEASE = 1.5
@@ -125,17 +125,16 @@ def _check(engine, folder):
 def _serve(url, folder, group, broker):
     app = Relay(url, broker=broker or None, lease=LEASE, retry=Retry(initial=0.05, maximum=0.2))
     pending = threading.local()
-    commit = DefaultDialect.do_commit
 
-    def commit_with_fault(dialect, connection):
+    def commit_with_fault(commit, *args):
         fault = pending.__dict__.pop("fault", None)
         if fault == "kill_before_commit":
             os.kill(os.getpid(), signal.SIGKILL)
-        commit(dialect, connection)
+        commit(*args)
         if fault == "kill_after_commit":
             os.kill(os.getpid(), signal.SIGKILL)
 
-    DefaultDialect.do_commit = commit_with_fault
+    around_commits(commit_with_fault)
 
     @app.handler("ledger.posted", group=group)
     def post(session, message):

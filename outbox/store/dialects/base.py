@@ -7,6 +7,7 @@ from enum import Enum, auto
 from typing import Any, ClassVar
 
 import sqlalchemy as sa
+from sqlalchemy.pool import ConnectionPoolEntry
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -44,6 +45,9 @@ class Dialect(ABC):
     def connect_args(self, url: sa.URL) -> dict[str, Any]:
         """Defaults for the drivers that we pick. The URL's own options win."""
 
+    def prepare_own_connection(self, entry: ConnectionPoolEntry, dialect: sa.Dialect) -> None:  # noqa: B027
+        """Tune a connection of an engine that we made."""
+
     def prepare_store_connection(self, driver_connection: Any) -> None:  # noqa: B027
         """Tune a connection that runs only our statements."""
 
@@ -59,6 +63,12 @@ class Dialect(ABC):
     @abstractmethod
     def begin_handler(self, connection: sa.Connection, timeout: float, owner: str) -> None:
         """The same for a transaction that runs the application's code."""
+
+    def commit_store(self, connection: sa.Connection) -> None:
+        connection.exec_driver_sql("COMMIT")
+
+    def commit_handler(self, connection: sa.Connection) -> None:  # noqa: B027
+        """Commit ahead of SQLAlchemy, where there is a faster way."""
 
     def can_chain(self, connection: sa.Connection) -> bool:
         return False
@@ -79,16 +89,6 @@ class Dialect(ABC):
         """Keep other processes from migrating. `owned` says that we may commit."""
 
     # Statements
-
-    def run_directly(
-        self,
-        connection: sa.Connection,
-        statement: sa.ClauseElement,
-        schema: str | None,
-        values: Mapping[str, Any],
-    ) -> int | None:
-        """How many rows a statement changed or found. None, with nothing done, without a faster way."""
-        return None
 
     @abstractmethod
     def among(self, column: sa.ColumnElement[Any], parameter: str) -> sa.ColumnElement[bool]:

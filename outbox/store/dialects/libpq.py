@@ -1,73 +1,143 @@
 """Statements that run for each message, sent straight through libpq.
 
-It takes a fifth of the CPU time that SQLAlchemy and the driver's cursor take, and gives up the GIL once.
-Only on the relay's own connections: on an application's, listeners and logging must see every statement.
+That takes a fifth of the CPU time of SQLAlchemy and the driver's cursor, and gives up the GIL once. Only on
+the relay's own connections: on an application's, listeners and logging must see every statement.
 """
 
-from collections.abc import Mapping
-from functools import lru_cache
-from typing import Any
+import time
+from collections.abc import Mapping, Sequence
+from functools import cache
+from itertools import count
+from typing import Any, NamedTuple
 
+import msgspec
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
+from sqlalchemy.util import await_only
 
+_WIRE = "sagabox.wire"
 _SUCCEEDED = (1, 2)  # a command, or a query
+_BINARY = 1
 _NUMBERED: sa.Dialect = PGDialect_psycopg(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
+_NO_SUCH_STATEMENT = "26000"
+
+_PLAN_SECONDS = 1.0
+"""A queue can go from empty to huge at once, and a scan that suited the one is ruinous on the other."""
+
+_LONGEST_PREPARED_LIST = 32
+"""A prepared plan searches a list from end to end for each row. A fresh one hashes it."""
+
+_numbers = count()
 
 
-def driver_of(connection: sa.Connection) -> Any:
-    """The driver's connection, if it may be used directly."""
-    if connection.dialect.driver != "psycopg" or connection.dialect.is_async:
-        return None
-    driver: Any = connection.connection.dbapi_connection
-    return (
-        driver
-        if driver.autocommit and driver.pgconn.parameter_status(b"client_encoding") == b"UTF8"
-        else None
-    )
+class _Compiled(NamedTuple):
+    name: bytes
+    sql: bytes
+    defaults: list[tuple[str, Any]]
+
+
+class Wire:
+    """One psycopg connection of our own. An async one must be used from SQLAlchemy's greenlet."""
+
+    def __init__(self, driver: Any, *, is_async: bool, prepares: bool) -> None:
+        import psycopg
+
+        self._psycopg: Any = psycopg
+        self._driver, self._pgconn, self._is_async = driver, driver.pgconn, is_async
+        self._prepared: set[bytes] | None = set() if prepares else None
+        self._planned_at = time.monotonic()
+
+    def attach(self, info: dict[Any, Any]) -> None:
+        info[_WIRE] = self
+
+    def send(self, connection: sa.Connection, script: str) -> None:
+        """Run statements that have no parameters and return no rows."""
+        self._call(connection, script.encode(), "exec_", "send_query", script.encode())
+
+    def run(
+        self, connection: sa.Connection, statement: Any, schema: str | None, values: Mapping[str, Any]
+    ) -> Any:
+        """Values are text, bytes, numbers, lists of text or of ints, or None. Returns libpq's result."""
+        name, sql, defaults = _compile(statement, tuple(values), schema)
+        prepared, parameters, formats = self._prepared, [], []
+        for key, default in defaults:
+            value = values.get(key, default)
+            # In binary, text with a NUL is refused. As a C string it would be cut short.
+            formats.append(int(isinstance(value, str | bytes)))
+            if isinstance(value, list):
+                prepared = prepared if len(value) <= _LONGEST_PREPARED_LIST else None
+                value = array_literal(value)
+            parameters.append(value if value is None or isinstance(value, bytes) else str(value).encode())
+        if prepared is None:
+            arguments = (sql, parameters, None, formats, _BINARY)
+            return self._call(connection, sql, "exec_params", "send_query_params", *arguments)
+        if name not in prepared:
+            self._call(connection, sql, "prepare", "send_prepare", name, sql)
+            prepared.add(name)
+        if (now := time.monotonic()) - self._planned_at > _PLAN_SECONDS:
+            self._planned_at = now
+            self.send(connection, "DISCARD PLANS")
+        return self._call(
+            connection, sql, "exec_prepared", "send_query_prepared", name, parameters, formats, _BINARY
+        )
+
+    def rows(self, result: Any) -> list[tuple[Any, ...]]:
+        if not result.ntuples:
+            return []
+        loader = self._psycopg.adapt.Transformer(self._driver)
+        loader.set_pgresult(result)
+        return loader.load_rows(0, result.ntuples, tuple)  # type: ignore[no-any-return]
+
+    def _call(
+        self, connection: sa.Connection, sql: bytes, blocking: str, sending: str, *arguments: Any
+    ) -> Any:
+        psycopg, pgconn = self._psycopg, self._pgconn
+        try:
+            if self._is_async:
+                getattr(pgconn, sending)(*arguments)
+                result = await_only(self._driver.wait(psycopg.generators.execute(pgconn)))[-1]
+            else:
+                result = getattr(pgconn, blocking)(*arguments)
+            if result.status not in _SUCCEEDED:
+                raise psycopg.errors.error_from_result(result)
+        except psycopg.Error as error:
+            if error.sqlstate == _NO_SUCH_STATEMENT:  # a handler deallocates, or a pooler went unnoticed
+                self._prepared = None
+            if self._driver.closed:
+                connection.exec_driver_sql(
+                    "SELECT 1"
+                )  # so that SQLAlchemy sees the loss, and renews its pool
+            raise sa.exc.DBAPIError.instance(sql.decode(), None, error, psycopg.Error) from error
+        return result
+
+
+def wire_of(connection: sa.Connection) -> Wire | None:
+    wire: Wire | None = connection.info.get(_WIRE)
+    return wire if wire and wire._pgconn.parameter_status(b"client_encoding") == b"UTF8" else None
 
 
 def send(connection: sa.Connection, script: str) -> None:
-    """Run statements that have no parameters and return no rows."""
-    if driver := driver_of(connection):
-        _run(connection, driver, driver.pgconn.exec_, script.encode())
+    if wire := wire_of(connection):
+        wire.send(connection, script)
     else:
         connection.exec_driver_sql(script)
 
 
-def count(
-    connection: sa.Connection, statement: sa.ClauseElement, schema: str | None, values: Mapping[str, Any]
-) -> int | None:
-    if not (driver := driver_of(connection)):
-        return None
-    sql, defaults = _compile(statement, tuple(values), schema)
-    parameters, formats = [], []
-    for name, default in defaults:
-        value = values.get(name, default)
-        # In binary, text with a NUL is refused. As a C string it would be cut short.
-        formats.append(int(isinstance(value, str | bytes)))
-        parameters.append(value if value is None or isinstance(value, bytes) else str(value).encode())
-    return _run(connection, driver, driver.pgconn.exec_params, sql, parameters, None, formats)
+def array_literal(values: Sequence[Any]) -> str:
+    """Of ints or of text. Drivers adapt a list one element at a time, in Python."""
+    if not values or isinstance(values[0], int):
+        return f"{{{msgspec.json.encode(values).decode()[1:-1]}}}"
+    escaped = "\0".join(values).replace("\\", "\\\\").replace('"', '\\"')
+    return '{"' + escaped.replace("\0", '","') + '"}'
 
 
-@lru_cache(maxsize=256)
-def _compile(
-    statement: sa.ClauseElement, names: tuple[str, ...], schema: str | None
-) -> tuple[bytes, list[tuple[str, Any]]]:
+@cache
+def _compile(statement: sa.ClauseElement, names: tuple[str, ...], schema: str | None) -> _Compiled:
     options: dict[str, Any] = {"schema_translate_map": {None: schema}, "render_schema_translate": True}
     compiled: Any = statement.compile(dialect=_NUMBERED, column_keys=list(names), **options if schema else {})
     defaults = compiled.params
-    return str(compiled).encode(), [(name, defaults[name]) for name in compiled.positiontup]
-
-
-def _run(connection: sa.Connection, driver: Any, method: Any, sql: bytes, *arguments: Any) -> int:
-    psycopg: Any = connection.dialect.loaded_dbapi
-    try:
-        result = method(sql, *arguments)
-        if result.status not in _SUCCEEDED:
-            raise psycopg.errors.error_from_result(result)
-    except psycopg.Error as error:
-        if driver.closed:
-            connection.exec_driver_sql("SELECT 1")  # so that SQLAlchemy sees the loss, and renews its pool
-        raise sa.exc.DBAPIError.instance(sql.decode(), None, error, psycopg.Error) from error
-    return result.command_tuples or 0
+    return _Compiled(
+        b"sagabox_%d" % next(_numbers),
+        str(compiled).encode(),
+        [(name, defaults[name]) for name in compiled.positiontup],
+    )

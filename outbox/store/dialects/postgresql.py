@@ -1,6 +1,6 @@
-"""PostgreSQL. Nothing here outlives a transaction, so poolers in transaction mode work."""
+"""PostgreSQL. Behind a pooler nothing here outlives a transaction, so its transaction mode works."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql
+from sqlalchemy.pool import ConnectionPoolEntry
 
 from outbox.store.dialects import libpq
 from outbox.store.dialects.base import Dialect, Fault, Rows
@@ -16,15 +17,13 @@ _MIGRATION_LOCK = 0x73616761626F78  # "sagabox"
 _LONGEST_TIMEOUT_MS = 2**31 - 1
 _OTHER_DRIVERS_OPTIONS = ["ssl", "async_fallback", "prepared_statement_cache_size", "pgbouncer"]
 _FAULTS = {
-    **dict.fromkeys(["40001", "40P01", "55P03"], Fault.CONFLICT),
+    **dict.fromkeys(["40001", "40P01", "55P03", "26000"], Fault.CONFLICT),
     **dict.fromkeys(["25P03", "25006", "53300", "53100", "57P01", "57P02", "57P03"], Fault.UNAVAILABLE),
     **dict.fromkeys(["42P01", "42703", "3F000"], Fault.NO_SCHEMA),
 }
 
 
 class _Array(sa.types.UserDefinedType[Sequence[Any]]):
-    """A list as an array literal: drivers adapt lists one element at a time, in Python."""
-
     cache_ok = True
 
     def __init__(self, of: str) -> None:
@@ -34,15 +33,7 @@ class _Array(sa.types.UserDefinedType[Sequence[Any]]):
         return f"{self.of}[]"
 
     def bind_processor(self, dialect: sa.Dialect) -> Any:
-        if dialect.driver == "asyncpg":
-            return list
-        if self.of == "bigint":
-            return lambda values: f"{{{msgspec.json.encode(values).decode()[1:-1]}}}"
-        return lambda values: "{" + ",".join(map(_quoted, values)) + "}"
-
-
-def _quoted(text: str) -> str:
-    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+        return list if dialect.driver == "asyncpg" else libpq.array_literal
 
 
 class PostgreSQL(Dialect):
@@ -63,6 +54,11 @@ class PostgreSQL(Dialect):
         fixed = {"autocommit": True, "prepare_threshold": None}
         defaults = {"connect_timeout": 10, "keepalives_idle": 30, "tcp_user_timeout": 60_000}
         return fixed | {name: value for name, value in defaults.items() if name not in url.query}
+
+    def prepare_own_connection(self, entry: ConnectionPoolEntry, dialect: sa.Dialect) -> None:
+        if dialect.driver == "psycopg":
+            wire = libpq.Wire(entry.driver_connection, is_async=dialect.is_async, prepares=_is_direct(entry))
+            wire.attach(entry.info)
 
     def prepare_store_connection(self, driver_connection: Any) -> None:
         if hasattr(driver_connection, "prepare_threshold"):
@@ -89,21 +85,19 @@ class PostgreSQL(Dialect):
             calls = (f"set_config('{name}', '{value}', true)" for name, value in _limits(timeout, owner))
             connection.exec_driver_sql(f"SELECT {', '.join(calls)}")
 
+    def commit_store(self, connection: sa.Connection) -> None:
+        libpq.send(connection, "COMMIT")
+
+    def commit_handler(self, connection: sa.Connection) -> None:
+        if _is_ours(connection):
+            libpq.send(connection, "COMMIT")
+
     def can_chain(self, connection: sa.Connection) -> bool:
         # An application's engine may have listeners that must hear of each transaction.
         return _is_ours(connection) and not connection.in_nested_transaction()
 
     def chain(self, connection: sa.Connection, timeout: float, owner: str) -> None:
         libpq.send(connection, f"COMMIT AND CHAIN; {_set_local(timeout, owner)}")
-
-    def run_directly(
-        self,
-        connection: sa.Connection,
-        statement: sa.ClauseElement,
-        schema: str | None,
-        values: Mapping[str, Any],
-    ) -> int | None:
-        return libpq.count(connection, statement, schema, values)
 
     def evict(self, connection: sa.Connection, owner: str) -> None:
         connection.execute(
@@ -174,10 +168,8 @@ class PostgreSQL(Dialect):
         driver_connection.autocommit = was
 
     def listen(self, connection: sa.Connection) -> bool:
-        # A pooler reports a process id of its own. It would deliver our signals to other clients.
-        backend = connection.exec_driver_sql("SELECT pg_backend_pid()").scalar()
-        if backend != connection.connection.dbapi_connection.info.backend_pid:  # type: ignore[union-attr]
-            return False
+        if not _is_direct(connection.connection):
+            return False  # a pooler would deliver our signals to other clients
         connection.exec_driver_sql("LISTEN sagabox")
         return True
 
@@ -187,6 +179,15 @@ class PostgreSQL(Dialect):
         driver_connection.poll()  # psycopg2
         notices, driver_connection.notifies = driver_connection.notifies, []
         return [notice.payload for notice in notices]
+
+
+def _is_direct(pooled: Any) -> bool:
+    """Whether the server is at the other end. A pooler reports a process id of its own."""
+    cursor = pooled.dbapi_connection.cursor()
+    cursor.execute("SELECT pg_backend_pid()")
+    (backend,) = cursor.fetchone()
+    cursor.close()
+    return bool(backend == pooled.driver_connection.info.backend_pid)
 
 
 def _is_ours(connection: sa.Connection) -> bool:
