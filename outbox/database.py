@@ -7,11 +7,13 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
+import tenacity
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from outbox.errors import ConfigurationError
 from outbox.store.dialects import dialect_named
-from outbox.store.statements import SCHEMA_OPTION
+from outbox.store.dialects.base import Fault
+from outbox.store.statements import SCHEMA_OPTION, fault_of
 
 DatabaseLike = str | sa.URL | sa.Engine | AsyncEngine
 E = TypeVar("E", sa.Engine, AsyncEngine)
@@ -98,7 +100,7 @@ class Database:
 
     @cached_property
     def engine(self) -> sa.Engine:
-        """For `def` handlers. Transactions on it must be opened with `Dialect.begin_handler`."""
+        """For `def` handlers. The application may use it too."""
         if isinstance(self._given, sa.Engine):
             return self._given.execution_options(**self._options)
         return self._create(sa.create_engine, self.dialect.driver)
@@ -126,6 +128,20 @@ class Database:
                 raise
             finally:
                 self.end_transaction(connection)
+
+    def lost_race(self, error: BaseException) -> bool:
+        """Whether a transaction of our own statements failed only because another was faster."""
+        return isinstance(error, sa.exc.IntegrityError) or fault_of(error, self.dialect) is Fault.CONFLICT
+
+    @cached_property
+    def after_lost_races(self) -> dict[str, Any]:
+        """Tenacity's options for running a transaction again after that."""
+        return {
+            "retry": tenacity.retry_if_exception(self.lost_race),
+            "stop": tenacity.stop_after_attempt(10) | tenacity.stop_after_delay(30),
+            "wait": tenacity.wait_random(0, 0.2),
+            "reraise": True,
+        }
 
     def end_transaction(self, connection: sa.Connection) -> None:
         if not connection.invalidated:
@@ -176,7 +192,7 @@ class Database:
         except ImportError as error:
             raise ConfigurationError(
                 f"The driver for {self.dialect.name} is not installed ({error}). "
-                f"Run: pip install 'sagabox[{self.dialect.extra}]'"
+                f"Run: pip install '{self.dialect.package}'"
             ) from None
         except (sa.exc.ArgumentError, TypeError, ValueError):
             # Never quoted: an option may hold a password.

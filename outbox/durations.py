@@ -1,7 +1,7 @@
 """Durations as people write them: seconds, a timedelta, or text such as "1h30m"."""
 
 import re
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 from outbox.errors import ConfigurationError
@@ -57,3 +57,7 @@ def _parse(text: str) -> float | None:
     if _TERM.sub("", text) or any(unit not in _UNITS for _, unit in terms):
         return None
     return sum(float(number) * _UNITS[unit] for number, unit in terms)
+
+
+def moment(timestamp: float) -> datetime:
+    return datetime.fromtimestamp(timestamp, UTC)

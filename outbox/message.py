@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import datetime
 from types import MappingProxyType
 from typing import Any, Generic, cast
 from uuid import UUID
@@ -13,6 +13,7 @@ import msgspec
 from typing_extensions import TypeVar
 
 from outbox import codec
+from outbox.durations import moment
 from outbox.errors import InvalidMessage
 
 T = TypeVar("T", default=Any)
@@ -57,7 +58,7 @@ class Message(_Decodable, Generic[T]):
 
     @property
     def created_at(self) -> datetime:
-        return datetime.fromtimestamp(self.timestamp, UTC)
+        return moment(self.timestamp)
 
     def typed(self, payload_type: Any) -> "Message[Any]":
         """A copy whose payload is decoded afresh, so that no attempt sees what another changed."""

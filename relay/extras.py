@@ -1,15 +1,23 @@
 """Names whose libraries come with an extra, and so are imported on first use."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
 from outbox.errors import ConfigurationError
 
 
-def optional(module: str, name: str, extra: str) -> Any:
+@contextmanager
+def needing(extra: str, what: str) -> Iterator[None]:
     try:
-        return getattr(import_module(module), name)
+        yield
     except ModuleNotFoundError as error:
         raise ConfigurationError(
-            f"{name} needs the module {error.name!r}. Run: pip install 'sagabox[{extra}]'"
+            f"{what} needs the module {error.name!r}. Run: pip install 'sagabox[{extra}]'"
         ) from error
+
+
+def optional(module: str, name: str, extra: str) -> Any:
+    with needing(extra, name):
+        return getattr(import_module(module), name)

@@ -14,7 +14,6 @@ import tenacity
 from outbox import tables
 from outbox.errors import ConfigurationError
 from outbox.store import reading
-from outbox.store.dialects.base import Fault
 from outbox.store.rows import BEFORE_ALL
 from outbox.store.statements import insert
 from relay.delivery.errors import summary
@@ -36,8 +35,8 @@ _BRIEFLY_SECONDS = 5.0
 
 
 class Worker:
-    def __init__(self, app: "Relay", *, until_idle: bool) -> None:
-        self.store = Store(app.database, owner=secrets.token_hex(8), lease=app.settings.lease)
+    def __init__(self, app: "Relay", *, until_idle: bool, store_type: type[Store] = Store) -> None:
+        self.store = store_type(app.database, owner=secrets.token_hex(8), lease=app.settings.lease)
         self.membership = Membership(self.store)
         self.lanes: dict[str, Lane] = {}
         self.ingests: list[Ingest] = []
@@ -54,31 +53,26 @@ class Worker:
             self._loop.call_soon_threadsafe(self.stopping.set)
 
     async def ended(self) -> None:
-        await asyncio.wait([self._main])
+        await asyncio.wait([self.main])
 
     @asynccontextmanager
     async def running(self, *, reroute: bool) -> AsyncIterator[None]:
         try:
-            plan = await self._start(reroute)
-            self._main = asyncio.create_task(self._run(plan), name="relay")
+            plan = await self.start(reroute)
+            self.main = asyncio.create_task(self._run(plan), name="relay")
             try:
                 await self._subscribe(plan)
                 yield
             finally:
                 self.stopping.set()
-                await self._main
+                await self.main
         finally:
             self.store.close()
             await self._app.database.aclose()
 
-    async def _start(self, reroute: bool) -> Plan:
+    async def start(self, reroute: bool) -> Plan:
         settings, store = self._app.settings, self.store
-        racing = tenacity.AsyncRetrying(  # with other relays that start now
-            retry=tenacity.retry_if_exception(lambda error: store.fault(error) is Fault.CONFLICT),
-            stop=tenacity.stop_after_attempt(10),
-            wait=tenacity.wait_random(0, 0.2),
-            reraise=True,
-        )
+        racing = tenacity.AsyncRetrying(**store.database.after_lost_races)  # with relays that start now
         try:
             plan: Plan = await racing(store.transact, prepare, self._app, reroute=reroute)
         except (sa.exc.DBAPIError, TimeoutError) as error:
@@ -103,8 +97,8 @@ class Worker:
         ]
         housekeeping = Housekeeping(store, self._app.chores, min(max(settings.keep_history / 4, 1), 60))
         self.membership.duties = [*self.lanes.values(), *self.ingests, housekeeping]
-        self._poller = Poller(store, self.lanes, settings.poll)
-        await self._poller.poll()
+        self.poller = Poller(store, self.lanes, settings.poll)
+        await self.poller.poll()
         await racing(self.membership.join)
         log.info("Relay %s serves %s on %s.", store.owner, ", ".join(self.lanes), store.database)
         return plan
@@ -122,7 +116,7 @@ class Worker:
                 jobs = [
                     membership.keep_alive(),
                     membership.keep_balance(),
-                    self._poller.run(),
+                    self.poller.run(),
                     self._keep_tally(),
                 ]
                 jobs += [duty.run() for duty in membership.duties]
@@ -209,7 +203,7 @@ class Worker:
             p for p in pulses if not p.paused and (p.ready or (p.due_in is not None and p.due_in <= 0))
         ]
         for pulse in waiting:
-            self._poller.act_on(pulse)
+            self.poller.act_on(pulse)
         if waiting:
             await asyncio.sleep(0.02)
         return bool(waiting)

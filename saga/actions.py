@@ -1,6 +1,7 @@
 """A user's function, with the policy that it runs under."""
 
 import inspect
+import sys
 import typing
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -8,6 +9,7 @@ from typing import Any
 
 from outbox.durations import Duration
 from outbox.errors import ConfigurationError
+from outbox.message import Message
 from outbox.resilience import Guard, Retry
 from outbox.resilience.calls import is_async
 from outbox.resilience.gate import Gate, Role
@@ -92,7 +94,9 @@ def annotation(function: Any, parameter: str) -> Any:
     while isinstance(function, partial):
         function = function.func
     function = inspect.unwrap(function)
-    scope = getattr(function, "__globals__", None) or getattr(type(function).__call__, "__globals__", {})
+    scope = {"Message": Message} | (
+        getattr(function, "__globals__", None) or vars(sys.modules[type(function).__module__])
+    )
     holder = type("Holder", (), {"__annotations__": {"value": written}})
     try:
         return typing.get_type_hints(holder, scope, scope)["value"]

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any, Generic, TypeVar
 
 import msgspec
 import sqlalchemy as sa
 
+from outbox.durations import moment
 from saga import store
 from saga.context import Results
 from saga.shape import Kind, Shape
@@ -71,10 +72,6 @@ class Instance(Generic[T]):
 
 def plain(name: str, text: str) -> Any:
     return msgspec.json.decode(text)
-
-
-def moment(timestamp: float) -> datetime:
-    return datetime.fromtimestamp(timestamp, UTC)
 
 
 def read(

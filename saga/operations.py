@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
-from outbox.durations import Duration, seconds
+from outbox.durations import Duration, moment, seconds
 from outbox.errors import ConfigurationError, UsageError
 from outbox.message import Key, check_name, storable
 from outbox.store import leases
@@ -90,8 +90,8 @@ def find(
             versions.get((row.saga, row.fingerprint), 0),
             row.status,
             row.error,
-            instance.moment(row.created_at),
-            instance.moment(row.updated_at),
+            moment(row.created_at),
+            moment(row.updated_at),
             f"{row.created_at!r} {row.saga} {row.id}",
         )
         for row in rows[:limit]
@@ -200,8 +200,7 @@ def skip(
     if others:
         paths = ", ".join(state.path for state in [chosen, *others][:10])
         raise UsageError(f"Several steps are stuck: {paths}. Name the step to skip.")
-    node = found.shape.nodes.get(split_path(chosen.path)[0])
-    if rejected and (chosen.stage is Stage.UNDO or not (found.shape.choreographed or (node and node.pivot))):
+    if rejected and not may_count_as_rejected(found, chosen):
         raise UsageError(
             f"Only a stuck pivot can count as rejected, and {chosen.path} is not one. Just skip it."
         )
@@ -210,20 +209,41 @@ def skip(
     return chosen.path
 
 
+def may_count_as_rejected(found: Instance[Any], step: StepState) -> bool:
+    return step.stage is not Stage.UNDO and (found.shape.choreographed or _is_pivot(found, step))
+
+
+def typed_result(text: str) -> Any:
+    """The result for a skip, as an operator types it."""
+    try:
+        return msgspec.json.decode(text.strip() or "null")
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        raise UsageError('The result must be JSON, such as 42, "text" or {"id": 7}.') from None
+
+
 def cancel(connection: sa.Connection, saga: str | None, id: Key, *, by: str) -> None:
     found = show(connection, saga, id)
+    if refusal := why_not_cancel(found):
+        raise UsageError(refusal)
+    queue.post(connection, found.saga, found.id, Cancel(f"cancelled by {_who(by)}"))
+
+
+def why_not_cancel(found: Instance[Any]) -> str | None:
     if found.shape.choreographed:
         topics = ", ".join(found.shape.failed_by) or "an event that fails it"
-        raise UsageError(f"A choreography has no coordinator to cancel it. Publish one of: {topics}.")
+        return f"A choreography has no coordinator to cancel it. Publish one of: {topics}."
     if found.status not in (Status.RUNNING, UNSTARTED):
         remedy = " Use retry or skip." if found.status is Status.STUCK else ""
-        raise UsageError(f"{found.saga} {found.id!r} is {found.status}, so it cannot be cancelled.{remedy}")
-    for state in found.steps:
-        if found.shape.nodes[split_path(state.path)[0]].pivot and state.phase in (Phase.DONE, Phase.SKIPPED):
-            raise UsageError(
-                f"{found.saga} {found.id!r} has passed its pivot {state.path}, and only goes on."
-            )
-    queue.post(connection, found.saga, found.id, Cancel(f"cancelled by {_who(by)}"))
+        return f"{found.saga} {found.id!r} is {found.status}, so it cannot be cancelled.{remedy}"
+    for step in found.steps:
+        if _is_pivot(found, step) and step.phase in (Phase.DONE, Phase.SKIPPED):
+            return f"{found.saga} {found.id!r} has passed its pivot {step.path}, and only goes on."
+    return None
+
+
+def _is_pivot(found: Instance[Any], step: StepState) -> bool:
+    node = found.shape.nodes.get(split_path(step.path)[0])
+    return node is not None and node.pivot
 
 
 def _among(found: Instance[Any], path: str | None, phases: tuple[Phase, ...]) -> list[StepState]:

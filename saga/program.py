@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession, async_scoped_session
 from sqlalchemy.orm import Session
 
-from outbox.durations import Duration, seconds
+from outbox.durations import Duration, moment, seconds
 from outbox.errors import ConfigurationError, UsageError
 from outbox.message import Key, check_name
 from outbox.resilience import Retry, TimedOut
@@ -144,7 +144,7 @@ class Program(ABC, Generic[T]):
         row = store.row_of(connection, name, id)
         if row is None or row.status == UNSTARTED:
             if queued := queue.queued_start(connection, name, id):
-                start, at = queued[0], instance.moment(queued[1])
+                start, at = queued[0], moment(queued[1])
                 data, history = self._load_leniently("", start.data), [Entry(at, "queued")]
                 return Instance(
                     name, id, start.version, Status.RUNNING, data, {}, None, history, [], at, at, self.shape

@@ -17,7 +17,6 @@ from saga.events import TOPIC_PREFIX
 from saga.shape import Kind, Node
 from saga.state import Stage
 
-CALL_TIMEOUT = 60.0
 REPLY_TIMEOUT = 3600.0
 
 _NAME = re.compile(r"[\w<][\w<> .:/-]{0,99}(?<! )")

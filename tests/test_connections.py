@@ -1,9 +1,11 @@
 """Databases as users name them: URLs, engines, drivers and poolers."""
 
+import asyncio
 import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import sqlalchemy as sa
@@ -11,7 +13,8 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from outbox import ConfigurationError, Retry, migrate, publish
 from outbox.database import Database
-from outbox.store.dialects import dialect_named
+from outbox.store import reading
+from outbox.store.dialects import dialect_named, libpq
 from relay import Relay
 from tests.support import kill_and_pause
 from tests.support.databases import DRIVERS, with_driver
@@ -166,3 +169,61 @@ def test_importing_outbox_loads_no_broker_client_cli_or_web_library():
     script = "import sys, outbox; print(*{name.partition('.')[0] for name in sys.modules})"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert not loaded & {"relay", "saga", "redis", "aio_pika", "typer", "rich", "starlette", "psycopg"}
+
+
+@pytest.mark.parametrize("style", ["def", "async def"])
+def test_the_relays_own_engine_has_real_transactions(url, engine, style):
+    database = Relay(url).database
+    Order.__table__.create(engine)
+
+    def abandon(connection):
+        publish(connection, "order.placed", "before any other statement")
+        connection.execute(Order.__table__.insert().values(status="new"))
+        publish(connection, "order.placed", "after one")
+        connection.rollback()
+
+    async def abandon_async():
+        async with database.async_engine.connect() as connection:
+            await connection.run_sync(abandon)
+        await database.aclose()
+
+    if style == "def":
+        with database.engine.connect() as connection:
+            abandon(connection)
+        database.close()
+    else:
+        asyncio.run(abandon_async())
+    assert not rows(engine, Order.__table__) and not ready(engine)
+
+
+@pytest.mark.parametrize("kind", ["postgres"])
+def test_a_handler_that_drops_prepared_statements_has_each_effect_once(url, engine):
+    Order.__table__.create(engine)
+    app = Relay(url, retry=Retry(attempts=1), concurrency=1)
+
+    @app.handler("order.placed", group="forgetful")
+    def store(session, message):
+        session.execute(sa.text("DEALLOCATE ALL"))
+        session.add(Order(status=str(message.payload)))
+
+    send(engine, *range(5), key="a")
+    app.run(until_idle=True)
+    assert [row.status for row in rows(engine, Order.__table__)] == list("01234")
+
+
+@pytest.mark.parametrize("kind", ["postgres"])
+def test_a_plan_made_for_an_empty_queue_is_not_kept_for_a_full_one(url, engine, monkeypatch):
+    database, scans = Database(url), "SELECT pg_stat_get_xact_tuples_returned('sagabox_messages'::regclass)"
+    with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+        connection.exec_driver_sql("VACUUM ANALYZE")
+    with database.store.connect() as connection:
+        connection.exec_driver_sql("SET plan_cache_mode = force_generic_plan")
+        read = partial(reading.read, connection, "outbox", [*range(64)], above=0, skip=[], only=[], source="")
+        assert read(limit=10).ready == []
+        send(engine, *range(5000))
+        monkeypatch.setattr(libpq, "_PLAN_SECONDS", 0)
+        connection.exec_driver_sql("BEGIN")
+        before = connection.exec_driver_sql(scans).scalar()
+        assert len(read(limit=10).ready) == 10
+        assert connection.exec_driver_sql(scans).scalar() - before < 100
+    database.close()

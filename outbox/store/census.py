@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from outbox.store.dialects import Dialect
 from outbox.store.parking import State
+from outbox.store.reading import any_hold, holder_of
 from outbox.store.statements import Statement, dialect_of
 from outbox.tables import lanes, leases, messages, parked, tallies
 
@@ -80,20 +81,13 @@ def head(sql: Dialect) -> sa.Subquery:
     return sql.first(query.order_by(messages.c.seq), sa.bindparam("limit", type_=sa.Integer()))
 
 
-def holder_of(lane: Any, key: Any, seq: Any) -> sa.ScalarSelect[Any]:
-    """The place of a parked message behind which a ready one must wait, or NULL."""
-    earlier = sa.select(parked.c.seq).where(parked.c.lane == lane, parked.c.holds == key, parked.c.seq < seq)
-    return earlier.order_by(parked.c.seq).limit(sa.literal_column("1")).scalar_subquery()
-
-
 def has_holds(connection: sa.Connection, lane: str) -> bool:
     return _first_hold(connection, lane=lane).scalar() is not None
 
 
 @Statement
 def _first_hold(sql: Dialect) -> sa.Executable:
-    holds = sa.select(parked.c.holds).where(parked.c.lane == _LANE, parked.c.holds.is_not(None))
-    return holds.order_by(parked.c.holds).limit(1)
+    return sa.select(any_hold(_LANE))
 
 
 def count_unmoved(connection: sa.Connection, lane: str, limit: int) -> int:

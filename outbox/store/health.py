@@ -6,7 +6,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from outbox.store.dialects.base import Fault
-from outbox.store.statements import dialect_of, execute, fault_of, schema_of
+from outbox.store.statements import dialect_of, execute, fault_of, full_name
 from outbox.tables import messages, metadata, version
 
 _SQLITE_PATIENCE_MS = 3000
@@ -44,14 +44,6 @@ def denied(connection: sa.Connection) -> dict[str, list[str]]:
     return refused
 
 
-def is_pooled(connection: sa.Connection) -> bool:
-    """A pooler in front of PostgreSQL reports a process id of its own."""
-    if connection.dialect.name != "postgresql":
-        return False
-    backend = connection.exec_driver_sql("SELECT pg_backend_pid()").scalar()
-    return bool(backend != connection.connection.dbapi_connection.info.backend_pid)  # type: ignore[union-attr]
-
-
 def risks(connection: sa.Connection) -> list[Risk]:
     checks = {"postgresql": _postgresql_risks, "mysql": _mysql_risks, "sqlite": _sqlite_risks}
     return list(checks[dialect_of(connection).name](connection))
@@ -66,8 +58,7 @@ def _postgresql_risks(connection: sa.Connection) -> Iterator[Risk]:
     }.items():
         if connection.scalar(sa.select(sa.func.current_setting(name))) == "off":
             yield Risk(f"{name} is off, so {harm}.", f"Set {name} = on, for the server, database and role.")
-    quote, schema = connection.dialect.identifier_preparer.quote, schema_of(connection)
-    table = f"{quote(schema)}.{messages.name}" if schema else messages.name
+    table = full_name(connection, messages)
     cached = (
         "SELECT seqcache FROM pg_sequence WHERE seqrelid = pg_get_serial_sequence(:table, 'seq')::regclass"
     )

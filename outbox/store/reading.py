@@ -9,7 +9,7 @@ from outbox.message import NO_HEADERS
 from outbox.store.dialects import Dialect
 from outbox.store.rows import BEFORE_ALL, PARTITIONS, Stored, load_headers
 from outbox.store.settling import choose, chosen
-from outbox.store.statements import Statement, dialect_of, schema_of
+from outbox.store.statements import Statement, dialect_of, full_name
 from outbox.tables import lanes, messages, parked
 
 PAGE_BYTES = 8_000_000
@@ -82,9 +82,6 @@ def _read(sql: Dialect, some_parts: bool, skipping: bool, only: bool) -> sa.Exec
         query = query.where(sql.among(messages.c.seq, "only"))
     page = sql.first(query.order_by(messages.c.seq), _LIMIT).c
 
-    in_lane = parked.c.lane == _LANE
-    any_hold = sa.select(parked.c.holds).where(in_lane, parked.c.holds.is_not(None)).order_by(parked.c.holds)
-    earlier = sa.select(parked.c.seq).where(in_lane, parked.c.holds == page.key, parked.c.seq < page.seq)
     size = sa.func.length(page.body)
     small = size <= sa.literal_column(str(_INLINE_BYTES))
     columns: list[sa.ColumnElement[Any]] = [
@@ -94,9 +91,21 @@ def _read(sql: Dialect, some_parts: bool, skipping: bool, only: bool) -> sa.Exec
         *page["seq", "part", "crashes"],
         sa.case((~small, size)),
         # In the same snapshot as the rows. The first test runs once, and spares the second for most lanes.
-        sa.case((_top(any_hold).is_not(None), _top(earlier.order_by(parked.c.seq)))),
+        sa.case((any_hold(_LANE).is_not(None), holder_of(_LANE, page.key, page.seq))),
     ]
     return sa.select(*columns).order_by(page.seq).limit(_LIMIT)
+
+
+def any_hold(lane: Any) -> sa.ScalarSelect[Any]:
+    """A key that is held in the lane, or NULL."""
+    holds = sa.select(parked.c.holds).where(parked.c.lane == lane, parked.c.holds.is_not(None))
+    return _top(holds.order_by(parked.c.holds))
+
+
+def holder_of(lane: Any, key: Any, seq: Any) -> sa.ScalarSelect[Any]:
+    """The place of a parked message behind which a ready one must wait, or NULL."""
+    earlier = sa.select(parked.c.seq).where(parked.c.lane == lane, parked.c.holds == key, parked.c.seq < seq)
+    return _top(earlier.order_by(parked.c.seq))
 
 
 def _top(query: sa.Select[Any]) -> sa.ScalarSelect[Any]:
@@ -134,10 +143,7 @@ def frontier(connection: sa.Connection, lane: str, above: int) -> tuple[int, fro
     """
     if not dialect_of(connection).knows_writers:
         return None
-    schema = schema_of(connection)
-    table = (
-        f"{connection.dialect.identifier_preparer.quote(schema)}.{messages.name}" if schema else messages.name
-    )
+    table = full_name(connection, messages)
     highest, writers = _frontier(connection, lane=lane, above=above, table=table).one()
     return above if highest is None else highest, frozenset(writers.split())
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from outbox.chunks import chunks
 from outbox.message import Message
 from outbox.store import searching
 from outbox.store.history import Outcome, unpack
@@ -14,7 +15,7 @@ from outbox.store.statements import execute
 from outbox.tables import history
 
 _STRETCH = 500
-_MESSAGES_AT_ONCE = 1000
+_BYTES_AT_ONCE = 400_000
 
 
 def load(connection: sa.Connection, ref: int) -> list[Message[Any]]:
@@ -31,7 +32,9 @@ def batches(
     Without a lane in `terms`, those that left the outbox. What is recorded after the call is left out.
     """
     from_outbox = (history.c.lane == OUTBOX) | history.c.lane.startswith(ROUTE_PREFIX)
-    query = sa.select(history.c.ref, history.c.size).order_by(history.c.ref)
+    query = sa.select(history.c.ref, sa.func.length(history.c.messages).label("bytes")).order_by(
+        history.c.ref
+    )
     query = query.where(history.c.outcome == outcome, *searching.in_history(connection, terms))
     query = query.where(from_outbox if terms.lane is None else history.c.lane == terms.lane)
     if since is not None:
@@ -41,27 +44,13 @@ def batches(
     while low is not None and low <= last:
         high = min(low + _STRETCH, last)
         rows = execute(connection, query.where(history.c.ref.between(low, high))).all()
-        refs, size = [], 0
-        for row in rows:
-            refs.append(row.ref)
-            size += row.size
-            if size >= _MESSAGES_AT_ONCE or row is rows[-1]:
-                yield from _load_many(connection, refs)
-                refs, size = [], 0
+        for some in chunks(rows, lambda row: row.bytes, size=_BYTES_AT_ONCE, count=_STRETCH):
+            wanted = history.c.ref.in_([row.ref for row in some])
+            found = execute(
+                connection, sa.select(*history.c["ref", "messages"]).where(wanted).order_by("ref")
+            )
+            yield [(ref, unpack(packed)) for ref, packed in found]
         low = _next_ref(connection, high)
-
-
-def _load_many(connection: sa.Connection, refs: list[int]) -> Iterator[list[tuple[int, list[Message[Any]]]]]:
-    """In pieces of a few megabytes, since a small count of messages can still be large."""
-    sizes = sa.select(history.c.ref, sa.func.length(history.c.messages)).where(history.c.ref.in_(refs))
-    pieces: dict[int, list[int]] = {}
-    total = 0
-    for ref, size in execute(connection, sizes.order_by(history.c.ref)).all():
-        pieces.setdefault(total // 4_000_000, []).append(ref)
-        total += size
-    for piece in pieces.values():
-        query = sa.select(history.c.ref, history.c.messages).where(history.c.ref.in_(piece))
-        yield [(ref, unpack(packed)) for ref, packed in execute(connection, query.order_by(history.c.ref))]
 
 
 def _next_ref(connection: sa.Connection, above: int) -> int | None:

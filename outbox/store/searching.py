@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 import sqlalchemy as sa
 
-from outbox.store import census
+from outbox.store import reading
 from outbox.store.history import Outcome, term
 from outbox.store.parking import State
 from outbox.store.statements import dialect_of, execute
@@ -59,7 +59,7 @@ def find(
     else:
         query = sa.select(table).where(*_in_columns(table, terms))
     if table is messages:
-        holder = census.holder_of(*messages.c["lane", "key", "seq"])
+        holder = reading.holder_of(*messages.c["lane", "key", "seq"])
         query = query.add_columns(holder.label("holder"))
         if terms.state is not None:
             query = query.where(holder.is_(None) if terms.state == READY else holder.is_not(None))

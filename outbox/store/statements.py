@@ -28,6 +28,12 @@ def schema_of(connection: sa.Connection | sa.Engine) -> str | None:
     return options.get(SCHEMA_OPTION) or (options.get("schema_translate_map") or {}).get(None)
 
 
+def full_name(connection: sa.Connection, table: sa.Table) -> str:
+    """For the server's functions that take a table's name as text."""
+    schema = schema_of(connection)
+    return f"{connection.dialect.identifier_preparer.quote(schema)}.{table.name}" if schema else table.name
+
+
 def execute(connection: sa.Connection, statement: sa.Executable, values: Any = None) -> "Result":
     """Every statement on our tables goes through here."""
     schema = connection.get_execution_options().get(SCHEMA_OPTION)

@@ -18,11 +18,12 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from outbox.broker import Broker
+from outbox.chunks import chunks
 from outbox.errors import ConfigurationError
 from outbox.message import Message
 from outbox.outcomes import Reject
 from outbox.topics import stream_of
-from relay.brokers.common import chunks, too_large, with_outages
+from relay.brokers.common import too_large, with_outages
 from relay.brokers.envelope import Envelope, text
 from relay.brokers.names import Streams, digest, safe_name
 from relay.brokers.urls import BrokerUrl

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -36,21 +36,6 @@ def with_outages(
     for message_id, error in outages.items():
         failures[message_id] = RetryLater(2, str(error) or type(error).__name__)
     return failures or None
-
-
-def chunks(items: Iterable[T], size_of: Callable[[T], int], *, size: int, count: int) -> Iterator[list[T]]:
-    """Runs of at most `count` items and `size` bytes. A larger item goes alone."""
-    chunk: list[T] = []
-    total = 0
-    for item in items:
-        item_size = size_of(item)
-        if chunk and (total + item_size > size or len(chunk) == count):
-            yield chunk
-            chunk, total = [], 0
-        chunk.append(item)
-        total += item_size
-    if chunk:
-        yield chunk
 
 
 class Every:

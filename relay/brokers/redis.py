@@ -14,13 +14,14 @@ from redis.backoff import NoBackoff
 from redis.exceptions import RedisError, ResponseError
 
 from outbox.broker import Broker, Consumer
+from outbox.chunks import chunks
 from outbox.durations import Duration
 from outbox.errors import ConfigurationError
 from outbox.message import Message
 from outbox.outcomes import RetryLater
 from outbox.topics import stream_of
 from relay.brokers import redis_scripts
-from relay.brokers.common import CheckingConsumer, Every, chunks, log, too_large, with_outages
+from relay.brokers.common import CheckingConsumer, Every, log, too_large, with_outages
 from relay.brokers.envelope import Envelope, text
 from relay.brokers.names import Streams, needs_discovery
 from relay.brokers.urls import BrokerUrl

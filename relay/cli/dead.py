@@ -17,18 +17,8 @@ from relay.cli.common import (
     operations,
     split_app,
 )
-from relay.cli.output import (
-    Listing,
-    confirm,
-    counted,
-    plain,
-    print_json,
-    progress_bar,
-    say,
-    show,
-    show_entries,
-    when,
-)
+from relay.cli.output import Listing, confirm, plain, print_json, progress_bar, say, show, show_entries, when
+from relay.words import counted
 
 if TYPE_CHECKING:
     from relay.operations import DeadFilter, DeadLetter, DeadLetterDetail, DeadPage, Operations

@@ -20,7 +20,8 @@ from relay.cli.common import (
     operations,
     split_app,
 )
-from relay.cli.output import confirm, counted, print_json, progress_bar, say
+from relay.cli.output import confirm, print_json, progress_bar, say
+from relay.words import counted
 
 LaneName = Annotated[
     list[str] | None,

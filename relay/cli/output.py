@@ -1,7 +1,6 @@
 """Printing. Whatever passes through here shows as text: no markup is read and no control code is sent."""
 
 import json
-import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,19 +13,14 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from relay.cli.common import Refused
+from relay.words import escaped
 
-# Control codes, line separators, marks that reorder text, and what cannot be encoded.
-_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _PIPE_WIDTH = 10_000
 
 
 def plain(value: object, style: str = "", *, lines: bool = False) -> Text:
     """Any value as text. With `lines`, its line breaks are kept."""
-
-    def escape(match: re.Match[str]) -> str:
-        return match[0] if lines and match[0] == "\n" else match[0].encode("unicode_escape").decode()
-
-    return Text(_UNSAFE.sub(escape, "" if value is None else str(value)), style)
+    return Text(escaped("" if value is None else str(value), keep="\n" * lines), style)
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -103,19 +97,6 @@ def progress_bar(label: str, total: int | None = None) -> Iterator[Callable[[int
     with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
         task = bar.add_task(label, total=total)
         yield lambda done, known: bar.update(task, completed=done, total=known)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def span(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds // size:.0f}{unit}"
-    return f"{max(seconds, 0):.0f}s"
 
 
 def when(time: datetime | None) -> str:

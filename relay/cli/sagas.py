@@ -9,7 +9,8 @@ import msgspec
 import typer
 
 from relay.cli.common import App, DatabaseUrl, Json, Limit, Refused, Schema, operations, split_app
-from relay.cli.output import Listing, counted, plain, print_json, say, show, when
+from relay.cli.output import Listing, plain, print_json, say, show, when
+from relay.words import counted
 
 if TYPE_CHECKING:
     from relay.operations.access import Access
@@ -40,10 +41,8 @@ _DOING = {
 
 @contextmanager
 def _access(app: str | None, database: str | None, schema: str | None) -> Iterator["Access"]:
-    from relay.operations.access import Access
-
     with operations(app, database, schema) as ops:
-        yield Access(ops.database, ops.app)
+        yield ops.access
 
 
 class _Named(NamedTuple):
@@ -206,10 +205,7 @@ def skip(
     """Count a stuck step as done, or a stuck undo as undone."""
     from saga import operations as sagas
 
-    try:
-        value = msgspec.json.decode(result)
-    except (ValueError, msgspec.DecodeError, RecursionError):
-        raise Refused("""--result must be JSON, such as '{"id": 7}' or '"text"'.""") from None
+    value = sagas.typed_result(result)
     named = _named(arguments, database, schema)
     _queued("skip", [named.do(sagas.skip, by=_who(by), step=step, result=value, rejected=rejected)], as_json)
 

@@ -23,19 +23,8 @@ from relay.cli.common import (
     operations,
     split_app,
 )
-from relay.cli.output import (
-    Listing,
-    console,
-    counted,
-    plain,
-    print_json,
-    progress_bar,
-    say,
-    show,
-    show_entries,
-    span,
-    when,
-)
+from relay.cli.output import Listing, console, plain, print_json, progress_bar, say, show, show_entries, when
+from relay.words import counted, span
 
 if TYPE_CHECKING:
     from relay.operations import Found, LaneStatus, Operations, Status
@@ -121,7 +110,8 @@ def _picture(now: "Status") -> RenderableType:
             )
         ]  # fmt: skip
         rate = f"{lane.rate:,.{1 if lane.rate < 100 else 0}f}"
-        lanes.add(lane.name, *numbers, span(lane.oldest_age), rate, _state(lane))
+        age = "-" if lane.oldest_age is None else span(lane.oldest_age)
+        lanes.add(lane.name, *numbers, age, rate, _state(lane))
     parts: list[RenderableType] = [totals, "", lanes, ""]
     if now.relays:
         relays = Listing("Relay", "Host", ">Pid", ">Up", "Partitions")

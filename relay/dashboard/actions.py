@@ -4,15 +4,14 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
 from starlette.responses import Response
 
 from outbox.errors import UsageError
 from relay.dashboard.pages import DEAD_FILTERS
-from relay.dashboard.text import counted
 from relay.dashboard.visit import Visit
+from relay.words import counted
 from saga import operations as saga_operations
-from saga.state import Phase, Stage, split_path
+from saga.state import Phase
 
 log = logging.getLogger("relay.dashboard")
 
@@ -77,12 +76,11 @@ def confirm_saga(visit: Visit) -> Response:
     verb, instance = _choice(visit, "skip", "cancel"), visit.run(saga_operations.show, *_instance(visit))
     step, may_reject = None, False
     if verb == "skip":
-        path, shape = visit.required("step"), instance.shape
+        path = visit.required("step")
         step = next((s for s in instance.steps if s.path == path and s.phase is Phase.STUCK), None)
         if step is None:
             raise UsageError(f"The step {path!r:.120} is not stuck, so there is nothing to skip.")
-        node = shape.nodes.get(split_path(path)[0])
-        may_reject = step.stage is not Stage.UNDO and (shape.choreographed or bool(node and node.pivot))
+        may_reject = saga_operations.may_count_as_rejected(instance, step)
     return visit.page("confirm_saga", verb=verb, instance=instance, step=step, may_reject=may_reject)
 
 
@@ -94,11 +92,7 @@ def retry(visit: Visit) -> Response:
 
 
 def skip(visit: Visit) -> Response:
-    typed = str(visit.form.get("result", "")).strip() or "null"
-    try:
-        result = msgspec.json.decode(typed)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise UsageError(f'The result must be JSON, such as 42, "text" or {{"id": 7}}: {error}.') from None
+    result = saga_operations.typed_result(str(visit.form.get("result", "")))
     path = visit.run(
         saga_operations.skip,
         *_instance(visit),

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from relay.dashboard.text import span
+from relay.words import span
 from saga.instance import StepState
 from saga.shape import END, Kind, Node, Shape
 from saga.state import Phase, Stage, split_path

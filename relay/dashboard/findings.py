@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from relay.dashboard.text import counted, span
 from relay.operations import Cause, LaneStatus, Status
+from relay.words import counted, span
 from saga.operations import Summary
 
 BEHIND_SECONDS = 60

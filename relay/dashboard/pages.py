@@ -12,7 +12,7 @@ from relay.dashboard import charts, diagram, findings
 from relay.dashboard.visit import Visit
 from relay.operations import NotFound, Throughput
 from saga import operations as saga_operations
-from saga.state import UNSTARTED, Phase, Status
+from saga.state import Phase, Status
 
 PAGE = 50
 DEAD_FILTERS = ("group", "topic", "key", "reason", "cause")
@@ -146,11 +146,7 @@ def sagas(visit: Visit) -> Response:
 
 def saga(visit: Visit) -> Response:
     instance = visit.run(saga_operations.show, visit.required("saga"), visit.required("id"))
-    nodes, steps = instance.shape.nodes, instance.steps
-    past_pivot = any(
-        step.path in nodes and nodes[step.path].pivot and step.phase in (Phase.DONE, Phase.SKIPPED)
-        for step in steps
-    )
+    steps = instance.steps
     return visit.page(
         "saga",
         instance=instance,
@@ -158,8 +154,7 @@ def saga(visit: Visit) -> Response:
         holdup=visit.run(saga_operations.holdup, instance),
         stuck=[step for step in steps if step.phase is Phase.STUCK],
         retrying=any(step.phase is Phase.RETRYING for step in steps),
-        cancellable=instance.status in (Status.RUNNING, UNSTARTED)
-        and not (past_pivot or instance.shape.choreographed),
+        cancellable=not saga_operations.why_not_cancel(instance),
         history=instance.history[-_LONGEST_TIMELINE:],
         now=time.time(),
     )

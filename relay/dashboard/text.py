@@ -9,17 +9,13 @@ import msgspec
 from markupsafe import Markup
 
 from relay.operations import Content
+from relay.words import escaped, span
 
 _MOST_CHARACTERS = 100_000
 _DEEPEST = 100
-# Controls, and the invisible characters that reorder or hide their neighbours.
-_UNSEEN = re.compile(
-    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]"
-)
 _OUR_FRAME = re.compile(
     r'^  File ".*[/\\]relay[/\\](?:delivery|targets|sagas|telemetry)[/\\]\w+\.py", .*\n(?:    .*\n)*', re.M
 )
-_UNITS = ((86400, "d"), (3600, "h"), (60, "min"), (1, "s"))
 _TONES = {
     "good": ("flowing", "sent", "done", "completed"),
     "active": ("ready", "running", "started", "waiting", "signal", "operator retry", "operator skip"),
@@ -44,7 +40,7 @@ def visible(value: object) -> object:
         return ""
     if not isinstance(value, str):
         return value
-    shown = _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], value)
+    shown = escaped(value, keep="\t\n")
     return Markup(shown) if isinstance(value, Markup) else shown
 
 
@@ -61,17 +57,6 @@ def rate(per_second: float) -> str:
     if per_second >= 10 or not per_second:
         return number(per_second)
     return f"{per_second:.1f}" if per_second >= 0.1 else "<0.1"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def span(seconds: float) -> str:
-    for size, unit in _UNITS:
-        if seconds >= size * (2 if size > 1 else 1):
-            return f"{seconds // size:,.0f}\xa0{unit}"
-    return "<1\xa0s"
 
 
 def timestamp(moment: datetime | float) -> float:

@@ -12,10 +12,10 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from outbox.errors import UsageError
+from relay import words
 from relay.dashboard import access, charts, text
 from relay.dashboard.jobs import Jobs
 from relay.operations import Operations, Status
-from relay.operations.access import Access
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,8 +33,8 @@ _templates = jinja2.Environment(
 _FILTERS = (
     text.number,
     text.rate,
-    text.counted,
-    text.span,
+    words.counted,
+    words.span,
     text.relative,
     text.clock,
     text.payload,
@@ -85,7 +85,7 @@ class Visit:
         self, operation: Callable[Concatenate[sa.Connection, P], T], /, *args: P.args, **kw: P.kwargs
     ) -> T:
         """One of `saga.operations`. A POST runs it in a transaction."""
-        database = Access(self.operations.database, self.operations.app)
+        database = self.operations.access
         if self.request.method == "POST":
             return database.transact(lambda connection: operation(connection, *args, **kw))
         with database.snapshot() as connection:

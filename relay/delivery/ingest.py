@@ -10,13 +10,13 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
+from outbox.chunks import chunks
 from outbox.errors import InvalidMessage
 from outbox.message import MAX_HEADER_BYTES, MAX_NAME_LENGTH, Message, check_name, new_id, storable
 from outbox.store import appending, parking, reading, registry, settling
 from outbox.store.rows import BEFORE_ALL, row_of
 from outbox.store.settling import Fenced
 from outbox.topics import check_topic, matches_any, stream_of
-from relay.brokers.common import chunks
 from relay.delivery.duty import SoleDuty
 from relay.delivery.errors import summary
 from relay.delivery.link import Link

@@ -78,21 +78,21 @@ class Lane(Duty):
         }
         self._breaker = targets[0].breaker or Breaker(failures=3, reset_after=0.25, name=plan.name)
         self._keeps_history = targets[0].keeps_history
-        self._page = max(_page_size(target) for target in targets)
+        self.page = max(_page_size(target) for target in targets)
         self._threads = Threads(plan.name)
-        self._crashes = CrashWatch(one_suspect, 3 * self._page)
+        self._crashes = CrashWatch(one_suspect, 3 * self.page)
         self._call: Deliver = self._call_target
         for wrap in middleware:
             self._call = wrap(self._call)
         self._blame = Blame(partial(membership.step_aside, plan.name))
-        self.reader = Reader(self, page=self._page, poll=poll, source=source)
+        self.reader = Reader(self, page=self.page, poll=poll, source=source)
 
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self.reader.run())
                 group.create_task(
-                    settler.settle(self, keeps_history=self._keeps_history, plenty=self._page // 2)
+                    settler.settle(self, keeps_history=self._keeps_history, plenty=self.page // 2)
                 )
                 workers = [group.create_task(self._work()) for _ in range(self._workers)]
                 try:

@@ -154,5 +154,4 @@ def as_given(session: Session) -> Session | AsyncSession:
 
 def blameless(store: Store, error: Exception) -> Exception:
     """What the failure of our own transaction means for a delivery."""
-    raced = isinstance(error, sa.exc.IntegrityError) or store.fault(error) is Fault.CONFLICT
-    return Conflict() if raced else Outage()
+    return Conflict() if store.database.lost_race(error) else Outage()

@@ -5,9 +5,10 @@ from contextlib import suppress
 import sqlalchemy as sa
 from rich.text import Text
 
-from relay.cli.output import counted, say
+from relay.cli.output import say
 from relay.demo.shop import LedgerEntry, Shop, Stock, opened
 from relay.operations import Operations
+from relay.words import counted
 
 
 def tell() -> None:

@@ -75,21 +75,12 @@ class Access:
     def transact(self, work: Callable[[sa.Connection], T]) -> T:
         """One transaction, which runs again if it loses a race with a relay."""
 
-        def lost_race(error: BaseException) -> bool:
-            conflict = fault_of(error, self.database.dialect) is Fault.CONFLICT
-            return conflict or isinstance(error, sa.exc.IntegrityError)
-
         def once() -> T:
             with self.database.transaction(owner="operator") as connection:
                 return work(connection)
 
         with self._guarded():
-            return tenacity.Retrying(
-                retry=tenacity.retry_if_exception(lost_race),
-                stop=tenacity.stop_after_attempt(10) | tenacity.stop_after_delay(30),
-                wait=tenacity.wait_random(0, 0.2),
-                reraise=True,
-            )(once)
+            return tenacity.Retrying(**self.database.after_lost_races)(once)
 
     def transact_batch(self, work: Callable[[sa.Connection], T]) -> T:
         """One of many transactions. It then rests as long as it took, which lets live writers in."""

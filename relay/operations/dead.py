@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 
 import sqlalchemy as sa
 
+from outbox.durations import moment
 from outbox.errors import UsageError
 from outbox.store import dead_letters
 from outbox.store.dead_letters import Selection
@@ -14,7 +15,7 @@ from outbox.store.parking import State
 from outbox.store.rows import message_of
 from outbox.topics import check_pattern, matches
 from relay.operations.access import Access, NotFound, Progress, page_size
-from relay.operations.results import Cause, DeadLetter, DeadLetterDetail, DeadPage, moment
+from relay.operations.results import Cause, DeadLetter, DeadLetterDetail, DeadPage
 from relay.operations.values import HIGHEST, as_stored, content_of, is_pattern
 
 _BATCH = 1000

@@ -11,6 +11,7 @@ from outbox.errors import ConfigurationError, SagaboxError, SchemaError
 from outbox.schema import LATEST, check_schema
 from outbox.store import health
 from outbox.store.rows import OUTBOX
+from outbox.store.statements import dialect_of
 from relay.delivery.errors import summary
 from relay.operations import status
 from relay.operations.access import Access, answering
@@ -59,7 +60,7 @@ def _durability(connection: sa.Connection) -> list[Finding]:
 
 
 def _pooler(connection: sa.Connection) -> Iterator[Finding]:
-    if health.is_pooled(connection):
+    if dialect_of(connection).is_pooled(connection.connection):
         yield Finding(
             "pooler",
             "note",

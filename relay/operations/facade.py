@@ -45,7 +45,7 @@ class Operations:
             raise ConfigurationError(
                 f"Operations needs a URL, an Engine or a Relay; got {type(source).__name__}."
             )
-        self._access = Access(self.database, self.app)
+        self.access = Access(self.database, self.app)
 
     def __enter__(self) -> Self:
         return self
@@ -60,37 +60,37 @@ class Operations:
 
     def check(self) -> None:
         """Raise unless the database answers, and has this version's tables."""
-        with self._access.connect() as connection:
+        with self.access.connect() as connection:
             check_schema(connection)
 
     def status(self, *, exact: bool = False) -> results.Status:
         """The lanes and relays at one moment. `exact` looks for held messages however long a lane is."""
-        with self._access.snapshot() as connection:
+        with self.access.snapshot() as connection:
             check_schema(connection)
             return status.status(connection, exact=exact)
 
     def throughput(self, *, window: Duration = "1h", step: Duration = "1m") -> results.Throughput:
         """Deliveries and failures of each lane. Relays report every five seconds, and a day is kept."""
-        with self._access.connect() as connection:
+        with self.access.connect() as connection:
             return status.throughput(connection, seconds(window, "window"), seconds(step, "step"))
 
     def dead_letters(
         self, *, limit: int = 50, before: int | None = None, **filters: Unpack[DeadFilter]
     ) -> results.DeadPage:
-        with self._access.snapshot() as connection:
+        with self.access.snapshot() as connection:
             return dead.page(connection, filters, limit, before)
 
     def dead_letter(self, ref: int) -> results.DeadLetterDetail:
-        with self._access.snapshot() as connection:
+        with self.access.snapshot() as connection:
             return dead.detail(connection, ref)
 
     def dead_causes(self, *, limit: int = 50, **filters: Unpack[DeadFilter]) -> list[results.Cause]:
         """Dead letters grouped by lane, reason and cause, the most common first."""
-        with self._access.snapshot() as connection:
+        with self.access.snapshot() as connection:
             return dead.causes(connection, filters, limit)
 
     def count_dead(self, **filters: Unpack[DeadFilter]) -> results.DeadCount:
-        with self._access.snapshot() as connection:
+        with self.access.snapshot() as connection:
             total, up_to = dead_letters.count(connection, dead.select(connection, filters))
         return results.DeadCount(total=total, up_to=up_to)
 
@@ -98,13 +98,13 @@ class Operations:
         self, *, all: bool = False, progress: Progress | None = None, **filters: Unpack[DeadFilter]
     ) -> int:
         """Give dead letters a fresh set of attempts, ahead of what they hold back. Returns how many."""
-        return dead.resolve(self._access, State.RETRYING, filters, everything=all, progress=progress)
+        return dead.resolve(self.access, State.RETRYING, filters, everything=all, progress=progress)
 
     def discard(
         self, *, all: bool = False, progress: Progress | None = None, **filters: Unpack[DeadFilter]
     ) -> int:
         """Give up on dead letters. A relay moves them to the history and lets their keys go on."""
-        return dead.resolve(self._access, State.DISCARDED, filters, everything=all, progress=progress)
+        return dead.resolve(self.access, State.DISCARDED, filters, everything=all, progress=progress)
 
     def search(
         self,
@@ -119,7 +119,7 @@ class Operations:
         after: str | None = None,
     ) -> results.SearchPage:
         """Messages in the lanes and the history. `text` is a whole id, key or topic, or a topic pattern."""
-        with self._access.snapshot() as connection:
+        with self.access.snapshot() as connection:
             return search.search(
                 connection,
                 text=text,
@@ -140,7 +140,7 @@ class Operations:
         return self._set_paused(lane, False)
 
     def _set_paused(self, lane: str, paused: bool) -> bool:
-        with self._access.connect() as connection:
+        with self.access.connect() as connection:
             lanes = {OUTBOX: False} | census.paused_by_lane(connection)
             if lane not in lanes:
                 raise NotFound(f"There is no lane {lane!r:.120}. The lanes are: {', '.join(sorted(lanes))}.")
@@ -168,7 +168,7 @@ class Operations:
         messages of the group, or of the outbox, in place of the sent ones.
         """
         replay = Replay(
-            access=self._access,
+            access=self.access,
             query=search.Query.of(topic=topic, key=key, id=id),
             since=since,
             until=until,
@@ -189,7 +189,7 @@ class Operations:
         from relay.operations import subscriptions
 
         self.check()
-        return subscriptions.subscribe(self._access, group, [topics] if isinstance(topics, str) else topics)
+        return subscriptions.subscribe(self.access, group, [topics] if isinstance(topics, str) else topics)
 
     def unsubscribe(
         self,
@@ -208,11 +208,11 @@ class Operations:
 
         patterns = [topics] if isinstance(topics, str) else topics
         return subscriptions.unsubscribe(
-            self._access, group, patterns, discard=discard, dry_run=dry_run, progress=progress
+            self.access, group, patterns, discard=discard, dry_run=dry_run, progress=progress
         )
 
     def doctor(self, *, long_transaction: Duration = "1m") -> list[results.Finding]:
         """Check the database, the brokers and the lanes. What fails is a finding, not an exception."""
         from relay.operations import doctor
 
-        return doctor.examine(self._access, long_transaction=seconds(long_transaction, "long_transaction"))
+        return doctor.examine(self.access, long_transaction=seconds(long_transaction, "long_transaction"))

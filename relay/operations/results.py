@@ -1,13 +1,9 @@
 """What operations return. Text fields hold users' text as it is: escape it wherever you show it."""
 
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Literal
 
 from msgspec import Struct
-
-
-def moment(timestamp: float) -> datetime:
-    return datetime.fromtimestamp(timestamp, UTC)
 
 
 class LaneStatus(Struct, kw_only=True):

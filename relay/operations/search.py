@@ -10,6 +10,7 @@ import msgspec
 import sqlalchemy as sa
 
 from outbox import tables
+from outbox.durations import moment
 from outbox.errors import ConfigurationError, UsageError
 from outbox.message import Message
 from outbox.store import census, retained, searching
@@ -18,7 +19,7 @@ from outbox.store.rows import message_of
 from outbox.store.searching import READY, STATES, Terms
 from outbox.topics import matches
 from relay.operations.access import page_size
-from relay.operations.results import Found, SearchPage, moment
+from relay.operations.results import Found, SearchPage
 from relay.operations.values import HIGHEST, as_stored, content_of, fixed_start, is_pattern
 
 TABLES = list(STATES)

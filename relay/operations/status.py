@@ -4,11 +4,12 @@ import math
 
 import sqlalchemy as sa
 
+from outbox.durations import moment
 from outbox.errors import ConfigurationError
 from outbox.store import census, leases, registry
 from outbox.store.parking import State
 from outbox.store.rows import OUTBOX
-from relay.operations.results import LaneStatus, RelayStatus, Series, Status, Throughput, moment
+from relay.operations.results import LaneStatus, RelayStatus, Series, Status, Throughput
 
 _RATE_SECONDS = 60
 _MOST_POINTS = 2000

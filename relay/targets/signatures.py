@@ -1,7 +1,6 @@
 """What a handler's signature asks for."""
 
 import inspect
-import sys
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from outbox import codec
 from outbox.errors import ConfigurationError
 from outbox.message import Message
 from outbox.resilience.calls import is_async
+from saga import actions
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +30,7 @@ class Signature:
 
 
 def read_signature(function: Callable[..., Any]) -> Signature:
-    name = getattr(function, "__name__", type(function).__name__)
+    name = actions.name_of(function)
     parameters = [
         parameter
         for parameter in inspect.signature(function).parameters.values()
@@ -47,14 +47,11 @@ def read_signature(function: Callable[..., Any]) -> Signature:
         session_at = int(parameters[1].name == "session")
         _check_session(name, is_async(function), parameters.pop(session_at).annotation)
 
-    annotation = _resolve(function, name, parameters[0].annotation)
+    annotation = actions.annotation(function, parameters[0].name)
     wants_list = typing.get_origin(annotation) not in (None, Message) and bool(typing.get_args(annotation))
     if wants_list:
         annotation = typing.get_args(annotation)[0]
-    if (
-        annotation not in (inspect.Parameter.empty, Any, Message, list)
-        and typing.get_origin(annotation) is not Message
-    ):
+    if annotation not in (Any, Message, list) and typing.get_origin(annotation) is not Message:
         shown = getattr(annotation, "__name__", annotation)
         raise ConfigurationError(f"The handler {name} is given a Message. Annotate it as Message[{shown}].")
     payload_type = next(iter(typing.get_args(annotation)), Any)
@@ -72,20 +69,3 @@ def _check_session(name: str, asynchronous: bool, annotation: object) -> None:
             f"The handler {name} is given {given.__name__}, not {other.__name__}: "
             "`def` goes with Session, and `async def` with AsyncSession."
         )
-
-
-def _resolve(function: Callable[..., Any], name: str, annotation: object) -> Any:
-    """Only the message's annotation is evaluated: the others may name types imported for checkers alone."""
-    inner = inspect.unwrap(getattr(function, "func", function))
-    names = getattr(inner, "__globals__", None) or vars(sys.modules[type(inner).__module__])
-
-    def holder() -> None: ...
-
-    holder.__annotations__ = {"message": annotation}
-    try:
-        return typing.get_type_hints(holder, {"Message": Message, **names})["message"]
-    except NameError as error:
-        raise ConfigurationError(
-            f"The payload type of {name} cannot be found: {error}. Define or import it at the top level of "
-            "the module, above the handler."
-        ) from None

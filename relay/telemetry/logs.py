@@ -2,13 +2,13 @@
 
 import json as jsonlib
 import logging
-import re
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
 from outbox.errors import ConfigurationError
 from relay.delivery.errors import report
+from relay.words import escaped
 
 field_sources: list[Callable[[], Mapping[str, str]]] = []
 """Each adds fields to every JSON line, such as the current trace's id."""
@@ -16,7 +16,6 @@ field_sources: list[Callable[[], Mapping[str, str]]] = []
 _LEVELS = ("debug", "info", "warning", "error", "critical")
 _OURS = ("outbox", "saga", "relay")
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 class _Formatter(logging.Formatter):
@@ -28,8 +27,7 @@ class _Formatter(logging.Formatter):
 class _TextFormatter(_Formatter):
     def format(self, record: logging.LogRecord) -> str:
         """Nothing in a message can drive the terminal, or pass for a record of its own."""
-        text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], super().format(record))
-        return text.replace("\n", "\n    ")
+        return escaped(super().format(record), keep="\t\n").replace("\n", "\n    ")
 
 
 class JsonFormatter(_Formatter):

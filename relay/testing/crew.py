@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
-from typing import Any
+from typing import Any, cast
 
 import sqlalchemy as sa
 
@@ -12,7 +12,6 @@ from outbox.message import Message
 from outbox.resilience.errors import Withdrawn
 from outbox.store import parking, reading
 from outbox.store.rows import BEFORE_ALL, OUTBOX
-from relay.delivery.membership import Membership
 from relay.delivery.poller import Poller
 from relay.delivery.store import Store
 from relay.delivery.target import Deliver, Delivery, Failures
@@ -43,16 +42,14 @@ class _ClockedStore(Store):
 
 class _Worker(Worker):
     def __init__(self, service: Service, clock: Clock) -> None:
-        super().__init__(service.app, until_idle=False)
-        self.store = store = _ClockedStore(service.database, owner=self.store.owner, lease=self.store.lease)
-        store.clock = clock
-        self.membership = Membership(store)
+        super().__init__(service.app, until_idle=False, store_type=_ClockedStore)
+        cast(_ClockedStore, self.store).clock = clock
 
-    async def _start(self, reroute: bool) -> Plan:
-        plan = await super()._start(reroute)
-        self._poller = Poller(self.store, self.lanes, _NO_POLLING)
+    async def start(self, reroute: bool) -> Plan:
+        plan = await super().start(reroute)
+        self.poller = Poller(self.store, self.lanes, _NO_POLLING)
         for lane in self.lanes.values():
-            lane._page = 0  # so that its settler never lingers for more messages
+            lane.page = 0  # so that its settler never lingers for more messages
         for link in plan.links:
             await link.ready()
         self.rest()
@@ -68,13 +65,13 @@ class _Worker(Worker):
         for pulse in await self.store.run(reading.pulse, dict.fromkeys(self.lanes, BEFORE_ALL)):
             self.lanes[pulse.lane].paused = pulse.paused
             if not pulse.paused and (pulse.ready or (pulse.due_in is not None and pulse.due_in <= 0)):
-                self._poller.act_on(pulse)
+                self.poller.act_on(pulse)
                 found = True
         return found
 
     def is_busy(self) -> bool:
-        if self._main.done():
-            self._main.result()
+        if self.main.done():
+            self.main.result()
         return any(lane.window.messages for lane in self.lanes.values())
 
 

@@ -24,8 +24,8 @@ class Fault(Enum):
 
 class Dialect(ABC):
     name: ClassVar[str]
-    extra: ClassVar[str]
-    """The extra that installs the drivers."""
+    package: ClassVar[str] = "sagabox"
+    """What to install for the drivers."""
     driver: ClassVar[str]
     async_driver: ClassVar[str]
     now: ClassVar[sa.ColumnElement[float]]
@@ -50,6 +50,10 @@ class Dialect(ABC):
 
     def prepare_store_connection(self, driver_connection: Any) -> None:  # noqa: B027
         """Tune a connection that runs only our statements."""
+
+    def is_pooled(self, pooled: Any) -> bool:
+        """Whether a pooler stands before the server of a connection that has no transaction."""
+        return False
 
     @abstractmethod
     def fault(self, driver_error: BaseException) -> Fault: ...

@@ -17,6 +17,7 @@ from sqlalchemy.util import await_only
 
 _WIRE = "sagabox.wire"
 _SUCCEEDED = (1, 2)  # a command, or a query
+_IDLE = 0
 _BINARY = 1
 _NUMBERED: sa.Dialect = PGDialect_psycopg(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
 _NO_SUCH_STATEMENT = "26000"
@@ -111,9 +112,12 @@ class Wire:
         return result
 
 
-def wire_of(connection: sa.Connection) -> Wire | None:
+def wire_of(connection: sa.Connection, *, to_begin: bool = False) -> Wire | None:
+    """None too while the driver has yet to begin its transaction, which a direct statement would escape."""
     wire: Wire | None = connection.info.get(_WIRE)
-    return wire if wire and wire._pgconn.parameter_status(b"client_encoding") == b"UTF8" else None
+    if wire is None or wire._pgconn.parameter_status(b"client_encoding") != b"UTF8":
+        return None
+    return wire if to_begin or wire._pgconn.transaction_status != _IDLE or wire._driver.autocommit else None
 
 
 def send(connection: sa.Connection, script: str) -> None:

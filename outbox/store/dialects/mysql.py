@@ -33,7 +33,8 @@ def _force_primary_key(delete: _DeleteByKey, compiler: Any, **options: Any) -> s
 
 
 class MySQL(Dialect):
-    name = extra = "mysql"
+    name = "mysql"
+    package = "sagabox[mysql]"
     driver = "pymysql"
     async_driver = "asyncmy"
     knows_writers = False

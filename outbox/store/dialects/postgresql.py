@@ -38,7 +38,7 @@ class _Array(sa.types.UserDefinedType[Sequence[Any]]):
 
 class PostgreSQL(Dialect):
     name = "postgresql"
-    extra = "postgres"
+    package = "sagabox[postgres]"
     can_signal = True
     driver = async_driver = "psycopg"
     now = sa.literal_column("date_part('epoch', statement_timestamp())", sa.Double())
@@ -50,20 +50,29 @@ class PostgreSQL(Dialect):
         return url.difference_update_query(_OTHER_DRIVERS_OPTIONS)
 
     def connect_args(self, url: sa.URL) -> dict[str, Any]:
-        # In autocommit the driver sends no BEGIN, so ours can carry the timeouts in the same round trip.
-        fixed = {"autocommit": True, "prepare_threshold": None}
+        fixed = {"prepare_threshold": None}
         defaults = {"connect_timeout": 10, "keepalives_idle": 30, "tcp_user_timeout": 60_000}
         return fixed | {name: value for name, value in defaults.items() if name not in url.query}
 
     def prepare_own_connection(self, entry: ConnectionPoolEntry, dialect: sa.Dialect) -> None:
         if dialect.driver == "psycopg":
-            wire = libpq.Wire(entry.driver_connection, is_async=dialect.is_async, prepares=_is_direct(entry))
+            wire = libpq.Wire(
+                entry.driver_connection, is_async=dialect.is_async, prepares=not self.is_pooled(entry)
+            )
             wire.attach(entry.info)
 
     def prepare_store_connection(self, driver_connection: Any) -> None:
         if hasattr(driver_connection, "prepare_threshold"):
             driver_connection.prepare_threshold = None
             driver_connection.cursor_factory = _binary_cursor()
+
+    def is_pooled(self, pooled: Any) -> bool:
+        cursor = pooled.dbapi_connection.cursor()
+        cursor.execute("SELECT pg_backend_pid()")
+        (backend,) = cursor.fetchone()
+        cursor.close()
+        pooled.dbapi_connection.rollback()
+        return bool(backend != pooled.driver_connection.info.backend_pid)  # a pooler reports an id of its own
 
     def fault(self, driver_error: BaseException) -> Fault:
         code = getattr(driver_error, "sqlstate", None) or getattr(driver_error, "pgcode", None)
@@ -79,8 +88,8 @@ class PostgreSQL(Dialect):
         )
 
     def begin_handler(self, connection: sa.Connection, timeout: float, owner: str) -> None:
-        if _is_ours(connection):
-            libpq.send(connection, f"BEGIN; {_set_local(timeout, owner)}")
+        if wire := libpq.wire_of(connection, to_begin=True):
+            wire.send(connection, f"BEGIN; {_set_local(timeout, owner)}")  # and the driver then sends none
         else:
             calls = (f"set_config('{name}', '{value}', true)" for name, value in _limits(timeout, owner))
             connection.exec_driver_sql(f"SELECT {', '.join(calls)}")
@@ -89,12 +98,12 @@ class PostgreSQL(Dialect):
         libpq.send(connection, "COMMIT")
 
     def commit_handler(self, connection: sa.Connection) -> None:
-        if _is_ours(connection):
-            libpq.send(connection, "COMMIT")
+        if wire := libpq.wire_of(connection):
+            wire.send(connection, "COMMIT")
 
     def can_chain(self, connection: sa.Connection) -> bool:
         # An application's engine may have listeners that must hear of each transaction.
-        return _is_ours(connection) and not connection.in_nested_transaction()
+        return libpq.wire_of(connection) is not None and not connection.in_nested_transaction()
 
     def chain(self, connection: sa.Connection, timeout: float, owner: str) -> None:
         libpq.send(connection, f"COMMIT AND CHAIN; {_set_local(timeout, owner)}")
@@ -168,7 +177,7 @@ class PostgreSQL(Dialect):
         driver_connection.autocommit = was
 
     def listen(self, connection: sa.Connection) -> bool:
-        if not _is_direct(connection.connection):
+        if self.is_pooled(connection.connection):
             return False  # a pooler would deliver our signals to other clients
         connection.exec_driver_sql("LISTEN sagabox")
         return True
@@ -179,19 +188,6 @@ class PostgreSQL(Dialect):
         driver_connection.poll()  # psycopg2
         notices, driver_connection.notifies = driver_connection.notifies, []
         return [notice.payload for notice in notices]
-
-
-def _is_direct(pooled: Any) -> bool:
-    """Whether the server is at the other end. A pooler reports a process id of its own."""
-    cursor = pooled.dbapi_connection.cursor()
-    cursor.execute("SELECT pg_backend_pid()")
-    (backend,) = cursor.fetchone()
-    cursor.close()
-    return bool(backend == pooled.driver_connection.info.backend_pid)
-
-
-def _is_ours(connection: sa.Connection) -> bool:
-    return connection.connection.dbapi_connection.autocommit is True  # type: ignore[union-attr]
 
 
 def _limits(timeout: float, owner: str) -> list[tuple[str, object]]:

@@ -26,7 +26,6 @@ class _JsonList(sa.TypeDecorator[Sequence[Any]]):
 
 class SQLite(Dialect):
     name = "sqlite"
-    extra = "all"
     driver = "pysqlite"
     async_driver = "aiosqlite"
     now = sa.literal_column("((julianday('now') - 2440587.5) * 86400.0)", sa.Double())
