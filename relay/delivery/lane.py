@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Sequence, Set
+from contextlib import aclosing
 from functools import lru_cache, partial
 
 from outbox.outcomes import RetryLater, Unrouted
@@ -12,7 +13,7 @@ from outbox.resilience.errors import Withdrawn
 from outbox.store.rows import PARTITIONS, Stored
 from outbox.store.settling import Claim, Fenced
 from outbox.topics import matches
-from relay.delivery import settler
+from relay.delivery import settler, trip
 from relay.delivery.blame import NEVER_TRIED, Blame
 from relay.delivery.crashes import CrashWatch
 from relay.delivery.duty import Duty
@@ -20,7 +21,7 @@ from relay.delivery.errors import Conflict, Outage, Unserved, summary
 from relay.delivery.membership import Membership
 from relay.delivery.reader import Reader
 from relay.delivery.store import Store
-from relay.delivery.target import Deliver, Delivery, Failures, LanePlan, Middleware, Target
+from relay.delivery.target import Deliver, Delivery, Failures, LanePlan, Middleware, Outcome, Target
 from relay.delivery.threads import Threads, as_failure
 from relay.delivery.verdicts import judge
 from relay.delivery.waiting import end
@@ -66,7 +67,7 @@ class Lane(Duty):
         self.store, self.membership = store, membership
         self.window = Window()
         self.paused = self._ending = False
-        self.delivered = self.failed = 0
+        self.delivered = self.failed = self._working = 0
         self._plan = plan
         targets = list(plan.targets.values())
         self._sole_target = plan.targets.get("#")
@@ -134,7 +135,7 @@ class Lane(Duty):
 
     @property
     def has_idle_workers(self) -> bool:
-        return len(self.window.running) < self._workers
+        return self._working < self._workers
 
     def _find_target(self, topic: str) -> Target:
         return next(
@@ -157,7 +158,7 @@ class Lane(Duty):
             elif pause := breaker.wait():
                 await asyncio.sleep(pause)
             elif delivery := self._take():
-                await self._deliver(delivery)
+                await self._deliver(delivery, self._take_company(delivery))
             else:
                 breaker.abandoned()
 
@@ -193,16 +194,46 @@ class Lane(Duty):
             for m in delivery.messages
         )
 
-    async def _deliver(self, delivery: Delivery) -> None:
-        window, generation = self.window, self.window.generation
-        window.running.add(delivery)
-        failures: Failures | None = None
-        error: Exception | None = None
+    def _take_company(self, first: Delivery) -> list[Delivery]:
+        """More for the same trip to a thread, if there is plenty for the other workers too."""
+        ready, target = self.window.queue.ready, first.target
+        most = min(len(ready) // self._workers, trip.MOST_DELIVERIES - 1)
+        if (
+            not (most and target.shares_trips)
+            or target in self._narrower
+            or self._crashes.covers(first.messages)
+        ):
+            return []
+        if self._threads.busy >= self._workers or self._breaker.state != "closed":
+            return []
+        company: list[Delivery] = []
+        for _ in range(most):
+            batch = [message := ready[0]]
+            if self._target_of(message.topic) is not target or self._crashes.covers(batch):
+                break
+            ready.popleft()
+            company.append(Delivery(batch, target, self.claim, self.store, self._threads, self._may_start))
+        return company
+
+    async def _deliver(self, first: Delivery, company: list[Delivery]) -> None:
+        generation = self.window.generation
+        self.window.running.update([first, *company])
+        self._working += 1
+        try:
+            if company:
+                async with aclosing(trip.Trip([first, *company], self._call).outcomes()) as outcomes:
+                    async for outcome in outcomes:
+                        await self._act_on(outcome, generation)
+            else:
+                await self._act_on(await self._attempt(first), generation)
+        finally:
+            self._working -= 1
+
+    async def _attempt(self, delivery: Delivery) -> Outcome:
         try:
             if delivery.target.runs_user_code and self._crashes.covers(delivery.messages):
-                failures = await self._crashes.deliver(delivery, self._call)
-            else:
-                failures = await self._call(delivery)
+                return Outcome(delivery, await self._crashes.deliver(delivery, self._call))
+            return Outcome(delivery, await self._call(delivery))
         except BaseException as raised:
             task = asyncio.current_task()
             cancelled = isinstance(raised, asyncio.CancelledError) and task and task.cancelling()
@@ -211,7 +242,17 @@ class Lane(Duty):
                 raise
             while task and task.cancelling():
                 task.uncancel()  # left by a handler's TaskGroup that failed, before Python 3.13
-            error = as_failure(raised)
+            return Outcome(delivery, error=as_failure(raised))
+
+    async def _act_on(self, outcome: Outcome, generation: int) -> None:
+        window, (delivery, failures, error, began) = self.window, outcome
+        if not began:
+            window.running.discard(delivery)
+            window.queue.ready.extendleft(delivery.messages)
+            window.to_run.set()
+            if generation != window.generation:
+                window.forget_queued()
+            return
         if isinstance(error, Conflict):
             await asyncio.sleep(self._blame.pause_after_conflict(delivery.messages))
         window.running.discard(delivery)

@@ -58,16 +58,18 @@ class Store:
         self, work: Callable[Concatenate[sa.Connection, P], T], /, *args: P.args, **kw: P.kwargs
     ) -> T:
         """`work` is one transaction, which the server ends if this process freezes for a lease."""
-
-        def transacted() -> T:
-            with self.database.transaction(timeout=self.lease, owner=self.owner) as connection:
-                result = work(connection, *args, **kw)
-                if abandoned():
-                    raise TimeoutError
-                return result
-
         async with self._turns:
-            return await self._wait(transacted)
+            return await self._wait(lambda: self.transact_here(work, *args, **kw))
+
+    def transact_here(
+        self, work: Callable[Concatenate[sa.Connection, P], T], /, *args: P.args, **kw: P.kwargs
+    ) -> T:
+        """The same for a caller that is on a thread already."""
+        with self.database.transaction(timeout=self.lease, owner=self.owner) as connection:
+            result = work(connection, *args, **kw)
+            if abandoned():
+                raise TimeoutError
+            return result
 
     async def _wait(self, work: Callable[[], T]) -> T:
         try:

@@ -2,13 +2,14 @@
 
 import asyncio
 import inspect
+import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
@@ -25,6 +26,7 @@ from relay.delivery import transactions
 from relay.delivery.errors import Outage
 from relay.delivery.store import Store
 from relay.delivery.threads import Threads
+from relay.delivery.transactions import Chain
 
 T = TypeVar("T")
 
@@ -45,6 +47,10 @@ class Target(ABC):
     runs_user_code = False
     """Whether a message that keeps killing the process should become a dead letter."""
     keeps_history = False
+    shares_trips = False
+    """Whether `deliver` takes one message, and awaits only `Delivery.transact` and one `run` of a `def`."""
+    timeout = math.inf
+    """That run's timeout."""
     breaker: Breaker | None = None
     """Paces the lane during an outage, in place of the default."""
 
@@ -81,6 +87,9 @@ class Delivery:
     started: float = field(default_factory=time.monotonic)
     settled: Sequence[Stored] = ()
     """The messages whose removal the target has committed."""
+    chain: Chain | None = None
+    on_its_thread: bool = False
+    """Set by a `Trip`, which then also keeps the time."""
     _settling: Sequence[Stored] = ()
 
     def wanted(self) -> bool:
@@ -96,6 +105,8 @@ class Delivery:
         """
         if is_async:
             return await within(timeout, greenlet_spawn(work))
+        if self.on_its_thread:
+            return work()
         if self.threads.busy >= self.target.concurrency + _MOST_HUNG_THREADS:
             if ended is not None:
                 ended.set_result(None)
@@ -112,7 +123,7 @@ class Delivery:
     def transaction(self, *, timeout: float, is_async: bool) -> Iterator[Session]:
         """A session for the application's code, which commits when the block ends and not before."""
         self._settling = ()
-        with transactions.guarded(self.store, timeout, is_async=is_async) as session:
+        with (self.chain or Chain(self.store)).transaction(timeout, is_async=is_async) as session:
             yield session
         self.settled = [*self.settled, *self._settling]
 
@@ -124,16 +135,24 @@ class Delivery:
         """A transaction of our own statements. Its failure is never the messages' fault."""
         self._settling = ()
         try:
-            result = await self.store.transact(work)
+            store = self.store
+            result = store.transact_here(work) if self.on_its_thread else await store.transact(work)
         except (sa.exc.SQLAlchemyError, TimeoutError) as error:
             raise transactions.blameless(self.store, error) from error
         self.settled = [*self.settled, *self._settling]
         return result
 
 
-Deliver = Callable[[Delivery], Awaitable[Failures | None]]
+class Outcome(NamedTuple):
+    delivery: Delivery
+    failures: Failures | None = None
+    error: Exception | None = None
+    began: bool = True
+
+
+Deliver = Callable[[Delivery], Coroutine[Any, Any, Failures | None]]
 Middleware = Callable[[Deliver], Deliver]
-"""Wraps every delivery of every lane."""
+"""Wraps every delivery of every lane. In a `Trip` it runs on a thread, so it may await nothing else."""
 
 
 def call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], name: str) -> Any:
@@ -150,9 +169,10 @@ def call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str,
     return value
 
 
-async def within(timeout: float | None, work: Awaitable[T]) -> T:
+async def within(timeout: float | None, work: Awaitable[T], *, since: float | None = None) -> T:
+    left = timeout if since is None or timeout is None else since + timeout - time.monotonic()
     try:
-        async with asyncio.timeout(timeout) as timer:
+        async with asyncio.timeout(left) as timer:
             return await work
     except TimeoutError:
         if timer.expired():

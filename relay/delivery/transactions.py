@@ -22,7 +22,7 @@ from relay.delivery.threads import abandoned
 
 
 class _GuardedSession(Session):
-    guard: "_Guard"
+    guard: "_Guard | None"
     async_face: AsyncSession | None = None
 
     def close(self) -> None:
@@ -44,25 +44,38 @@ class _Guard:
             self.begun = True
             self.store.database.dialect.begin_handler(self.connection, self.timeout, self.store.owner)
 
-    def commit(self, session: Session) -> None:
+    def commit(self, session: Session, *, goes_on: bool) -> None:
+        connection, dialect = self.connection, self.store.database.dialect
         if not self.transaction.is_active:
             _refuse()
         if session.in_transaction():
             session.commit()
         if abandoned():
             raise TimeoutError
-        if self.begun:
-            self.store.database.dialect.commit_handler(self.connection)
+        if goes_on and dialect.chain(connection, self.timeout, self.store.owner):
+            return
+        dialect.commit_handler(connection)
         self.transaction.commit()
+        if goes_on:
+            self.transaction = sa.Connection.begin(connection)
+            self.begun &= dialect.limits_outlast_commit
 
-    def end(self, session: Session) -> None:
+    def dismiss(self, session: _GuardedSession) -> None:
+        """A session that its handler has kept must not write in the next one's transaction."""
+        session.guard = None
         try:
             Session.close(session)
-            self.transaction.close()
         except sa.exc.SQLAlchemyError:
             self.connection.invalidate()
-        if self.begun:
-            self.store.database.end_transaction(self.connection)
+
+    def end(self) -> None:
+        with self.connection:
+            try:
+                self.transaction.close()
+            except sa.exc.SQLAlchemyError:
+                self.connection.invalidate()
+            if self.begun:
+                self.store.database.end_transaction(self.connection)
 
     def explain(self, error: Exception) -> None:
         if isinstance(error, StaleDataError) or self.store.fault(error) is Fault.CONFLICT:
@@ -80,54 +93,58 @@ def _refuse(*_: Any) -> NoReturn:
 
 @sa.event.listens_for(_GuardedSession, "after_begin")
 def _begin(session: _GuardedSession, transaction: SessionTransaction, connection: sa.Connection) -> None:
-    session.guard.begin()
+    (session.guard or _refuse()).begin()
 
 
 def flushed(session: Session) -> sa.Connection:
     """Write what a guarded session holds, and return its connection for our own last statements."""
-    assert isinstance(session, _GuardedSession)
+    assert isinstance(session, _GuardedSession) and session.guard
     if session.in_transaction():
         session.commit()
     session.guard.begin()
     return session.guard.connection
 
 
-def commit_and_go_on(session: Session) -> bool:
-    """Commit a flushed session and begin anew in one round trip. False, with nothing done, if it cannot.
+class Chain:
+    """Transactions that follow each other at once share a connection, and each has a session of its own."""
 
-    The session goes on as if new, so that no work sees the stale objects of the one before.
-    """
-    assert isinstance(session, _GuardedSession)
-    guard, dialect = session.guard, session.guard.store.database.dialect
-    if not dialect.can_chain(guard.connection):
-        return False
-    Session.close(session)
-    guard.begin()
-    if abandoned():
-        raise TimeoutError
-    dialect.chain(guard.connection, guard.timeout, guard.store.owner)
-    return True
+    def __init__(self, store: Store) -> None:
+        self.goes_on = False
+        """Set it before a commit if a transaction of the same kind and timeout follows."""
+        self._store = store
+        self._guard: _Guard | None = None
 
-
-@contextmanager
-def guarded(store: Store, timeout: float, *, is_async: bool) -> Iterator[Session]:
-    """With `is_async`, on the async engine, and so only in SQLAlchemy's greenlet."""
-    database = store.database
-    try:
-        connection = (database.async_engine.sync_engine if is_async else database.engine).connect()
-    except (sa.exc.SQLAlchemyError, OSError) as error:
-        raise Outage from error
-    with connection:
-        session = _open_session(connection, database.async_engine if is_async else None)
-        guard = session.guard = _Guard(connection, store, timeout)
+    @contextmanager
+    def transaction(self, timeout: float, *, is_async: bool) -> Iterator[Session]:
+        """With `is_async`, on the async engine, and so only in SQLAlchemy's greenlet."""
+        database, kept = self._store.database, False
+        if self._guard is None:
+            try:
+                connection = (database.async_engine.sync_engine if is_async else database.engine).connect()
+            except (sa.exc.SQLAlchemyError, OSError) as error:
+                raise Outage from error
+            self._guard = _Guard(connection, self._store, timeout)
+        guard = self._guard
+        session = _open_session(guard.connection, database.async_engine if is_async else None)
+        session.guard = guard
         try:
             yield session
-            guard.commit(session)
+            guard.commit(session, goes_on=self.goes_on)
+            kept = self.goes_on
         except Exception as error:
             guard.explain(error)
             raise
         finally:
-            guard.end(session)
+            try:
+                guard.dismiss(session)
+            finally:
+                if not kept:
+                    self.close()
+
+    def close(self) -> None:
+        guard, self._guard = self._guard, None
+        if guard:
+            guard.end()
 
 
 def _open_session(connection: sa.Connection, async_engine: AsyncEngine | None) -> _GuardedSession:

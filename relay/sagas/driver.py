@@ -10,7 +10,7 @@ import copy
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
@@ -25,6 +25,7 @@ from relay.delivery import transactions
 from relay.delivery.errors import Conflict
 from relay.delivery.target import Delivery, Target
 from relay.delivery.threads import abandoned
+from relay.delivery.transactions import Chain
 from relay.sagas import outcomes
 from relay.sagas.probe import Site
 from relay.sagas.progress import Progress
@@ -57,21 +58,21 @@ class SagaTarget(Target):
     async def deliver(self, delivery: Delivery) -> None:
         progress, work = None, None
         while True:
-            # A copy, so that a thread which timed out cannot make a later trip seem to have settled.
-            trip = _Trip(self, own := copy.copy(delivery), progress, work)
+            # A copy, so that a thread which timed out cannot make a later stretch seem to have settled.
+            stretch = _Stretch(self, own := copy.copy(delivery), progress, work)
             try:
-                await trip.run()
-                if trip.is_last:
+                await stretch.run()
+                if stretch.is_last:
                     delivery.settled = own.settled
-                    if trip.progress and (record := trip.progress.record).state.status in AT_REST:
+                    if stretch.progress and (record := stretch.progress.record).state.status in AT_REST:
                         endings.announce(record.saga, record.id)
                     return
-                progress, work = trip.progress, trip.next_work
+                progress, work = stretch.progress, stretch.next_work
             except outcomes.NOT_THE_STEPS_FAULT:
                 raise
             except Exception as error:
-                # In one read: a thread that timed out may still be changing the trip.
-                if (running := trip.running) is None:
+                # In one read: a thread that timed out may still be changing the stretch.
+                if (running := stretch.running) is None:
                     raise
                 progress, work = self._after_failure(*running, error, delivery.store.now())
 
@@ -102,7 +103,7 @@ class _Work(NamedTuple):
         return self.action.gate.waits and self.fallback is None
 
 
-class _Trip:
+class _Stretch:
     """Transactions that follow each other on one thread, or in one greenlet."""
 
     def __init__(self, target: SagaTarget, delivery: Delivery, progress: Progress | None, work: _Work | None):
@@ -150,26 +151,20 @@ class _Trip:
         )
 
     def _transactions(self) -> None:
-        goes_on = True
-        while goes_on and not abandoned():
-            with self._delivery.transaction(timeout=self._timeout, is_async=self._async) as session:
-                while True:
+        with closing(Chain(self._delivery.store)) as chain:
+            self._delivery.chain, chain.goes_on = chain, True
+            while chain.goes_on and not abandoned():
+                with self._delivery.transaction(timeout=self._timeout, is_async=self._async) as session:
                     progress, work = self._open(session)
-                    value = None
-                    if work:
-                        given = transactions.as_given(session)
-                        args, kwargs = progress.program.arguments(progress.record, work.job, given)
-                        with self._guard(work):
-                            value = self._probe.call(self._site(work), work.function, args, kwargs)
+                    value = self._call(session, progress, work) if work else None
                     progress, next_work = self._close(session, progress, work, value)
-                    goes_on = not self._admitted and next_work is not None and self._fits(next_work)
-                    if not (goes_on and transactions.commit_and_go_on(session)):
-                        break
-                    self._committed(progress, work, next_work)
-            self._committed(progress, work, next_work)
+                    chain.goes_on = not self._admitted and next_work is not None and self._fits(next_work)
+                self._committed(progress, work, next_work)
 
-    def _guard(self, work: _Work) -> Any:
-        return nullcontext() if work.action.gate.waits else self._admit(work)
+    def _call(self, session: Session, progress: Progress, work: _Work) -> Any:
+        args, kwargs = progress.program.arguments(progress.record, work.job, transactions.as_given(session))
+        with nullcontext() if work.action.gate.waits else self._admit(work):
+            return self._probe.call(self._site(work), work.function, args, kwargs)
 
     def _site(self, work: _Work | None) -> Site:
         step, stage = (work.job.path, work.job.cell.stage) if work else ("", "event")

@@ -18,7 +18,8 @@ class HandlerTarget(Target):
     runs_user_code = True
 
     def __init__(self, signature: Signature, gate: Gate, *, batch: int | None, timeout: float) -> None:
-        self._signature, self.gate, self._timeout = signature, gate, timeout
+        self._signature, self.gate, self.timeout = signature, gate, timeout
+        self.shares_trips = not (signature.is_async or batch or gate.waits or gate.policy.fallback)
         self.takes_runs = batch is not None
         self.batch_size = min(batch or 1, gate.batch_limit or batch or 1)
 
@@ -28,7 +29,7 @@ class HandlerTarget(Target):
         database = delivery.store.database.store
         try:
             async with self.gate.admit(
-                count, attempt=attempt, timeout=self._timeout, database=database, wanted=delivery.wanted
+                count, attempt=attempt, timeout=self.timeout, database=database, wanted=delivery.wanted
             ) as entry:
                 try:
                     await self._run(self.gate.function, argument, delivery, entry)
@@ -54,7 +55,7 @@ class HandlerTarget(Target):
     async def _run(
         self, function: Callable[..., Any], argument: object, delivery: Delivery, entry: Admission | None
     ) -> None:
-        signature, timeout, name = self._signature, self._timeout, f"The handler {self._signature.name}"
+        signature, timeout, name = self._signature, self.timeout, f"The handler {self._signature.name}"
         if signature.is_async and signature.session_at is None:
             await within(timeout, function(argument))
             return

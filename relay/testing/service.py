@@ -97,6 +97,8 @@ class Service:
         for gate in gates:
             # Limits and breakers wait in real time, and would carry one test's failures into the next.
             self.patch(gate, "waits", False)
+        for target in targets:
+            self.patch(target, "shares_trips", False)
         for owner in (*targets, *gates):
             if retry := vars(owner).get("retry"):
                 self.patch(owner, "retry", _without_jitter(retry))

@@ -60,6 +60,9 @@ class Dialect(ABC):
 
     # Transactions
 
+    limits_outlast_commit: ClassVar[bool] = False
+    """Whether one `begin_handler` serves all transactions until `end`."""
+
     @abstractmethod
     def begin_store(self, connection: sa.Connection, timeout: float, owner: str) -> None:
         """Open a transaction on an autocommit connection. The server ends it if `owner` freezes."""
@@ -74,12 +77,9 @@ class Dialect(ABC):
     def commit_handler(self, connection: sa.Connection) -> None:  # noqa: B027
         """Commit ahead of SQLAlchemy, where there is a faster way."""
 
-    def can_chain(self, connection: sa.Connection) -> bool:
+    def chain(self, connection: sa.Connection, timeout: float, owner: str) -> bool:
+        """Commit a handler's transaction and begin the next in one round trip. False if it did neither."""
         return False
-
-    def chain(self, connection: sa.Connection, timeout: float, owner: str) -> None:
-        """Commit a handler's transaction and begin the next in one round trip, if `can_chain`."""
-        raise NotImplementedError
 
     def end(self, driver_connection: Any) -> None:  # noqa: B027
         """Undo what beginning a transaction left on the connection."""

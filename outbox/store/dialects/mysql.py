@@ -38,6 +38,7 @@ class MySQL(Dialect):
     driver = "pymysql"
     async_driver = "asyncmy"
     knows_writers = False
+    limits_outlast_commit = True
     copies_in_order = False  # MariaDB buffers the rows in a table that packs them by size
     now = sa.literal_column("(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6)", sa.Double())
 

@@ -101,12 +101,11 @@ class PostgreSQL(Dialect):
         if wire := libpq.wire_of(connection):
             wire.send(connection, "COMMIT")
 
-    def can_chain(self, connection: sa.Connection) -> bool:
-        # An application's engine may have listeners that must hear of each transaction.
-        return libpq.wire_of(connection) is not None and not connection.in_nested_transaction()
-
-    def chain(self, connection: sa.Connection, timeout: float, owner: str) -> None:
-        libpq.send(connection, f"COMMIT AND CHAIN; {_set_local(timeout, owner)}")
+    def chain(self, connection: sa.Connection, timeout: float, owner: str) -> bool:
+        if connection.in_nested_transaction() or not (wire := libpq.wire_of(connection)):
+            return False
+        wire.send(connection, f"COMMIT AND CHAIN; {_set_local(timeout, owner)}")
+        return True
 
     def evict(self, connection: sa.Connection, owner: str) -> None:
         connection.execute(
