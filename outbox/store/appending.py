@@ -47,7 +47,7 @@ def copy(connection: sa.Connection, lane: str, batch: Sequence[Stored], to: str)
     if not dialect_of(connection).copies_in_order:
         append(connection, [row_of(to, message) for message in batch])
     elif batch:
-        _copy(connection, to=to, **choose(lane, batch))
+        _copy.count(connection, to=to, **choose(lane, batch))
         wake.after_transaction(connection, [to])
 
 
@@ -63,7 +63,7 @@ def first_sightings(connection: sa.Connection, lane: str, batch: Sequence[M]) ->
 
     Two transactions with the same new message collide on the primary key, and the loser tries again.
     """
-    known = {tuple(row) for row in _known(connection, ids=[message.id for message in batch])}
+    known = set(_known.tuples(connection, ids=[message.id for message in batch]))
     fresh, rows = [], []
     for message in batch:
         scope = _scope(lane, message.source, message.topic)

@@ -56,13 +56,13 @@ def read(
             origin, created_at, lifetime, attempt, seq, part, crashes, _size, _holder,
         ) in rows
     ]  # fmt: skip
-    if connection.dialect.driver == "psycopg2":
-        for message in batch:
-            message.body = bytes(message.body or b"")
     sizes = {row[10]: row[13] for row in rows if row[13] is not None}
     held = {row[10] for row in rows if row[14] is not None}
     if sizes:
         batch = _with_large_bodies(connection, lane, batch, {s: sizes[s] for s in sizes.keys() - held})
+    if connection.dialect.driver == "psycopg2":
+        for message in batch:
+            message.body = bytes(message.body or b"")
     last = None
     if len(rows) == limit or len(batch) < len(rows):
         last = batch[-1].seq if batch else above
@@ -123,7 +123,7 @@ def _with_large_bodies(
             batch = batch[:count]
             break
     large = [message for message in batch if message.seq in sizes]
-    bodies = {seq: body for seq, body in _bodies(connection, **choose(lane, large))} if large else {}  # noqa: C416
+    bodies = dict(_bodies.tuples(connection, **choose(lane, large))) if large else {}
     for message in large:
         if message.seq not in bodies:
             return batch[: batch.index(message)]  # settled or parked by another relay meanwhile

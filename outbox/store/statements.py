@@ -88,7 +88,7 @@ def _row_type(query: sa.Select[Any]) -> Any:
     return namedtuple("Row", query.selected_columns.keys())
 
 
-def _write(connection: sa.Connection, statement: Any, values: Mapping[str, Any]) -> int:
+def _write(connection: sa.Connection, statement: Any, values: Any) -> int:
     if wire := wire_of(connection):
         return _directly(wire, connection, statement, values).command_tuples or 0
     return execute(connection, statement, values).rowcount
@@ -117,7 +117,7 @@ def insert(connection: sa.Connection, table: sa.Table, rows: Rows) -> None:
         _write(connection, _insert_one(table), rows[0])
     elif rows:
         dialect = dialect_of(connection)
-        execute(connection, _insert_many(dialect, table, tuple(rows[0])), dialect.bind_many(rows))
+        _write(connection, _insert_many(dialect, table, tuple(rows[0])), dialect.bind_many(rows))
 
 
 def insert_missing(connection: sa.Connection, table: sa.Table, rows: Rows) -> None:

@@ -125,7 +125,8 @@ class PostgreSQL(Dialect):
 
     def among(self, column: sa.ColumnElement[Any], parameter: str) -> sa.ColumnElement[bool]:
         array = _Array("bigint" if isinstance(column.type, sa.Integer) else "text")
-        return column.op("=", is_comparison=True)(sa.func.any(sa.cast(sa.bindparam(parameter), array)))
+        values = sa.cast(sa.bindparam(parameter, type_=array), array)
+        return column.op("=", is_comparison=True)(sa.func.any(values))
 
     def first(self, query: sa.Select[Any], limit: sa.ColumnElement[int]) -> sa.Subquery:
         # Stale statistics can promise fewer rows than the limit, and then the planner sorts the whole
