@@ -27,21 +27,19 @@ import aiohttp.web
 import confluent_kafka
 import nats
 import redis.asyncio
-import sqlalchemy as sa
-from sqlalchemy.orm import Session
+import uvloop
 
-from outbox import Broker, Message, migrate, publish
+from benchmarks.trials import Nothing, payload, scratch, settle_down, write_backlog
+from outbox import Broker, Message
 from relay import Relay
 from relay.brokers import from_url
 from relay.brokers.conformance import message
 from relay.brokers.envelope import Envelope
 from tests.brokers.support import SECRET, aws_client, aws_url, call, clean_up, subscribe, with_options
-from tests.support.databases import scratch_database, with_driver
 from tests.support.own_servers import mock_aws, mock_kafka
 from tests.support.servers import free_port, is_listening, server_url, unique_name, wait_until
 
-PAYLOAD = "x" * 254
-BODY = json.dumps(PAYLOAD).encode()
+BODY = json.dumps(payload(1)).encode()
 HEADERS = Envelope().headers(message(key="order:1234"))
 BATCH = 1000
 SHARE = {
@@ -164,12 +162,7 @@ BARE = {
 }
 
 
-class Nothing(Broker):
-    async def publish(self, messages: Sequence[Message[Any]]) -> None:
-        pass
-
-
-def drain(broker: Broker, count: int, folder: Path, routes: Mapping[str, str] | None = None) -> float:
+def drain(broker: Broker, count: int, routes: Mapping[str, str] | None = None) -> float:
     """The relay's rate, from the start of its first publish to the end of its last."""
     send, moments, sent = broker.publish, [], 0
 
@@ -189,15 +182,11 @@ def drain(broker: Broker, count: int, folder: Path, routes: Mapping[str, str] | 
 
     open_broker = broker.open
     broker.publish, broker.open = timed, warm_up  # type: ignore[method-assign]
-    with scratch_database("postgres", folder) as url:
-        migrate(url)
-        engine = sa.create_engine(with_driver(url), poolclass=sa.NullPool)
-        for batch in batches(count):
-            with Session(engine) as session, session.begin():
-                for number in batch:
-                    publish(session, "order.placed", PAYLOAD, key=f"order:{number}")
-                    if routes:
-                        publish(session, "audit.logged", PAYLOAD, key=f"order:{number}")
+    with scratch() as (url, engine):
+        write_backlog(
+            engine, count, keys=count, topics=["order.placed", *(["audit.logged"] if routes else [])]
+        )
+        settle_down(engine)
         app = Relay(url, broker=broker, routes=routes)
         app.run()
     return count / (moments[-1] - moments[0])
@@ -250,27 +239,27 @@ def topology(kind: str, server: str) -> Iterator[tuple[str, str]]:
         clean_up(kind, server, prefix)
 
 
-def one_round(kind: str, server: str, messages: int, folder: Path) -> dict[str, float]:
+def one_round(kind: str, server: str, messages: int) -> dict[str, float]:
     count = max(10, round(messages * SHARE[kind]))
     figures = {}
     for name, headers in (("bare, no headers", {}), ("bare", HEADERS)):
         with topology(kind, server) as (prefix, _):
-            asyncio.run(BARE[kind](server, prefix, count, headers, watch := Stopwatch()))
+            uvloop.run(BARE[kind](server, prefix, count, headers, watch := Stopwatch()))
         figures[name] = count / watch.seconds
-    figures["no-op drain"] = drain(Nothing(), messages, folder)
+    figures["no-op drain"] = drain(Nothing(), messages)
     with topology(kind, server) as (_, url):
-        figures["relay"] = drain(from_url(url), count, folder)
+        figures["relay"] = drain(from_url(url), count)
     figures["% of ceiling"] = 100 * figures["relay"] / min(figures["bare"], figures["no-op drain"])
     return figures
 
 
-def beside_a_dead_route(messages: int, folder: Path) -> dict[str, float]:
+def beside_a_dead_route(messages: int) -> dict[str, float]:
     """The rate into Redis while as many messages take a second route, whose broker is up or down."""
     figures, server = {}, server_url("redis")
     for name, other in (("other up", server), ("other down", f"redis://127.0.0.1:{free_port()}")):
         with topology("redis", server) as (prefix, url):
             routes = {"audit.#": with_options(other, f"prefix={prefix}_audit")}
-            figures[name] = drain(from_url(url), messages, folder, routes)
+            figures[name] = drain(from_url(url), messages, routes)
     return figures
 
 
@@ -292,10 +281,10 @@ def main() -> None:
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             if kind == "routes":
-                report(kind, arguments.rounds, beside_a_dead_route, arguments.messages, folder)
+                report(kind, arguments.rounds, beside_a_dead_route, arguments.messages)
             else:
                 server = start(kind, folder, stack)
-                report(kind, arguments.rounds, one_round, kind, server, arguments.messages, folder)
+                report(kind, arguments.rounds, one_round, kind, server, arguments.messages)
 
 
 if __name__ == "__main__":

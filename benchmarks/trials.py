@@ -1,12 +1,13 @@
 """What every measurement needs: a process and a database of its own, a backlog, and a stopwatch."""
 
 import asyncio
+import gc
 import multiprocessing
 import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -49,14 +50,22 @@ def scratch(kind: str = "postgres", *, migrated: bool = True) -> Iterator[tuple[
             engine.dispose()
 
 
-def write_backlog(engine: sa.Engine, count: int, *, keys: int | None = 1000, size: int = 256) -> None:
+def write_backlog(
+    engine: sa.Engine,
+    count: int,
+    *,
+    keys: int | None = 1000,
+    size: int = 256,
+    topics: Sequence[str] = ("order.placed",),
+) -> None:
     """Each message gets one of `keys` keys at random. With `keys=count` all differ."""
     chance, step = random.Random(1), max(1, min(1000, 4_000_000 // size))
     for start in range(0, count, step):
         with Session(engine) as session, session.begin():
             for number in range(start, min(start + step, count)):
                 key = keys and f"order:{number if keys == count else chance.randrange(keys)}"
-                publish(session, "order.placed", payload(number, size), key=key)
+                for topic in topics:
+                    publish(session, topic, payload(number, size), key=key)
 
 
 def settle_down(engine: sa.Engine) -> None:
@@ -82,7 +91,12 @@ async def until_drained(engine: sa.Engine, handled_all: Callable[[], bool], rows
 
 def isolated(trial: Trial) -> Any:
     with ProcessPoolExecutor(1, SPAWN) as pool:
-        return pool.submit(trial).result()
+        return pool.submit(_undisturbed, trial).result()
+
+
+def _undisturbed(trial: Trial) -> Any:
+    gc.freeze()  # or a sweep over all that the benchmarks import falls on one contestant, by chance
+    return trial()
 
 
 def medians(trials: Mapping[str, Trial], rounds: int) -> dict[str, float]:

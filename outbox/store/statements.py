@@ -11,6 +11,7 @@ from outbox.errors import SchemaError
 from outbox.store.dialects import Dialect, dialect_named
 from outbox.store.dialects.base import Fault, Rows
 from outbox.store.dialects.libpq import Wire, wire_of
+from outbox.store.rendering import render
 
 if TYPE_CHECKING:
     Result = sa.CursorResult[*tuple[Any, ...]]
@@ -113,11 +114,23 @@ def _explain(connection: sa.Connection, error: sa.exc.StatementError) -> None:
 
 def insert(connection: sa.Connection, table: sa.Table, rows: Rows) -> None:
     """Insert rows that all have the same columns, in order."""
-    if len(rows) == 1:
-        _write(connection, _insert_one(table), rows[0])
-    elif rows:
+    if not rows:
+        return
+    values: Any = rows[0]
+    statement = _insert_one(table)
+    if len(rows) > 1:
         dialect = dialect_of(connection)
-        _write(connection, _insert_many(dialect, table, tuple(rows[0])), dialect.bind_many(rows))
+        statement, values = _insert_many(dialect, table, tuple(values)), dialect.bind_many(rows)
+    if values is rows or wire_of(connection):
+        _write(connection, statement, values)
+        return
+    # What every business transaction pays for. Listeners and logging still see it.
+    sql, _, order = render(statement, connection.dialect, tuple(values), schema_of(connection))
+    try:
+        connection.exec_driver_sql(sql, values if order is None else tuple([values[name] for name in order]))
+    except sa.exc.StatementError as error:
+        _explain(connection, error)
+        raise
 
 
 def insert_missing(connection: sa.Connection, table: sa.Table, rows: Rows) -> None:

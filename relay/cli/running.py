@@ -1,5 +1,6 @@
 """The commands that set things up or keep running."""
 
+import gc
 import os
 from contextlib import ExitStack
 from typing import Annotated
@@ -92,6 +93,7 @@ def run(
         Operations(relay).check()
         if metrics_port is not None:
             stack.enter_context(telemetry.serve_metrics(relay, port=metrics_port, host=metrics_host))
+        gc.freeze()  # a full collection would otherwise sweep every import, with all lanes stopped
         relay.run(until_idle=until_idle, reroute=reroute)
 
 

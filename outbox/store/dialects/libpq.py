@@ -15,6 +15,8 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 from sqlalchemy.util import await_only
 
+from outbox.store.rendering import render
+
 _WIRE = "sagabox.wire"
 _SUCCEEDED = (1, 2)  # a command, or a query
 _IDLE = 0
@@ -137,11 +139,7 @@ def array_literal(values: Sequence[Any]) -> str:
 
 @cache
 def _compile(statement: sa.ClauseElement, names: tuple[str, ...], schema: str | None) -> _Compiled:
-    options: dict[str, Any] = {"schema_translate_map": {None: schema}, "render_schema_translate": True}
-    compiled: Any = statement.compile(dialect=_NUMBERED, column_keys=list(names), **options if schema else {})
-    defaults = compiled.params
+    sql, defaults, order = render(statement, _NUMBERED, names, schema)
     return _Compiled(
-        b"sagabox_%d" % next(_numbers),
-        str(compiled).encode(),
-        [(name, defaults[name]) for name in compiled.positiontup],
+        b"sagabox_%d" % next(_numbers), sql.encode(), [(name, defaults[name]) for name in order or ()]
     )
