@@ -52,11 +52,13 @@ def local_sagas(measure: Measure, size: Size) -> Iterator[Row]:
         {
             "ours": partial(sagas.ours, size(2000)),
             "dbos": partial(sagas.dbos, size(600), sagas.CALLERS),
+            "bare": partial(sagas.bare, size(1500)),
             "ours alone": partial(sagas.ours_one_at_a_time, size(400)),
             "dbos alone": partial(sagas.dbos, size(300), 1),
         }
     )
     yield Row("Three-step sagas", "/s", found["ours"], "DBOS", max(found["dbos"], found["dbos alone"]), 5)
+    yield Row("Three-step sagas", "/s", found["ours"], "four bare commits", found["bare"], None)
     yield Row("One saga at a time", " ms", 1000 / found["ours alone"], "DBOS", 1000 / found["dbos alone"], 2)
 
 

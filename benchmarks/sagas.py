@@ -77,6 +77,26 @@ def dbos(count: int, threads: int) -> float:
             DBOS.destroy()
 
 
+def bare(count: int) -> float:
+    """The ceiling: the start and the three steps as plain transactions, with no state and no recovery."""
+    with scratch(migrated=False) as (_, engine):
+        starts = sa.Table("starts", sa.MetaData(), sa.Column("n", sa.Integer))
+        statements = [starts.insert(), *[ADD_EFFECT] * 3]
+        for table in (starts, EFFECTS):
+            table.create(engine)
+
+        def four_commits(number: int) -> None:
+            for statement in statements:
+                with Session(engine) as session, session.begin():
+                    session.execute(statement, {"n": number})
+
+        def run(count: int) -> None:
+            with ThreadPoolExecutor(CALLERS) as callers:
+                list(callers.map(four_commits, range(count)))
+
+        return _rate(engine, count, run)
+
+
 def _insert(ctx: Context[dict[str, Any]]) -> None:
     ctx.session.execute(ADD_EFFECT, {"n": ctx.data["n"]})
 

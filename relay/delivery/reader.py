@@ -92,6 +92,7 @@ class Reader:
             return
         if not self._has_room():
             window.wakes_reader_at = max(window.wakes_reader_at, 2 * self._page)
+            window.wants_room.set()
             await self._make_room()
         elif window.queue and now < self._gather_until and not self._returned:
             self._next_read = self._gather_until  # the workers have enough: let a trickle gather

@@ -32,8 +32,8 @@ async def settle(lane: "Lane", *, keeps_history: bool, plenty: int) -> None:
 
     while True:
         await nudged(window.to_settle)
-        if len(window.finished) < plenty and not window.may_have_ready:
-            await asyncio.sleep(_LINGER_SECONDS)
+        if len(window.finished) < plenty:
+            await nudged(window.wants_room, _LINGER_SECONDS)
         claim, finished, expired = lane.claim, window.finished[:], window.expired[:]
         ours = [[m for m in batch if m.part in claim.epochs] for batch in (finished, expired)]
         fenced = False

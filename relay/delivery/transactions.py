@@ -25,6 +25,11 @@ class _GuardedSession(Session):
     guard: "_Guard | None"
     async_face: AsyncSession | None = None
 
+    def get_bind(self, *args: Any, **kwargs: Any) -> sa.Engine | sa.Connection:
+        if self.guard is None:  # its connection may be in another message's transaction by now
+            raise UsageError("This session ended with its handler or step. Open your own for later work.")
+        return super().get_bind(*args, **kwargs)
+
     def close(self) -> None:
         """`with session:` must not drop pending objects and messages while flushed rows go on to commit."""
 
@@ -61,7 +66,6 @@ class _Guard:
             self.begun &= dialect.limits_outlast_commit
 
     def dismiss(self, session: _GuardedSession) -> None:
-        """A session that its handler has kept must not write in the next one's transaction."""
         session.guard = None
         try:
             Session.close(session)
@@ -93,7 +97,8 @@ def _refuse(*_: Any) -> NoReturn:
 
 @sa.event.listens_for(_GuardedSession, "after_begin")
 def _begin(session: _GuardedSession, transaction: SessionTransaction, connection: sa.Connection) -> None:
-    (session.guard or _refuse()).begin()
+    assert session.guard
+    session.guard.begin()
 
 
 def flushed(session: Session) -> sa.Connection:

@@ -33,6 +33,7 @@ class Window:
         self.to_read = asyncio.Event()
         self.to_run = asyncio.Event()
         self.to_settle = asyncio.Event()
+        self.wants_room = asyncio.Event()
 
     def add(self, batch: list[Stored]) -> None:
         self.messages.update({message.seq: message for message in batch})

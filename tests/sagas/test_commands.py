@@ -89,6 +89,17 @@ def test_two_hundred_replies_at_once_join_once(world):
 
 
 @two_databases
+def test_a_backlog_of_commands_has_each_refusal_answered(world):
+    saga = Saga("s", steps=[booking()])
+    for id in range(40):
+        world.start(saga, id=id)
+    unserved(world, saga).run(until_idle=True)
+    serve(world.relay(saga), before=refuse).run(until_idle=True)
+    assert {saga.get(world.engine, id).error for id in range(40)} == {"seat.book: sold out"}
+    assert (world.effects("seats"), world.dead()) == ([], [])
+
+
+@two_databases
 def test_a_participant_that_answers_after_the_timeout_has_no_net_effect(world):
     saga = Saga("s", steps=[booking()])
     orchestrator = unserved(world, saga)

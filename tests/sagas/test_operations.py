@@ -1,10 +1,13 @@
 """Operating sagas from the database alone, in Python and on the command line."""
 
+import asyncio
 import json
 import sys
+import time
 
 import pytest
 import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import create_async_engine
 from typer.testing import CliRunner
 
 import outbox
@@ -14,6 +17,7 @@ from relay.cli import cli
 from saga import Call, Saga, Step, WaitFor, operations
 from saga.tables import instances
 from tests.sagas.conftest import one_database, raises, running, writes
+from tests.support.databases import with_driver
 from tests.support.servers import wait_until
 
 CHECKOUT = Saga(
@@ -151,3 +155,18 @@ def test_the_tables_may_be_in_another_schema(empty_url, own_engine):
         saga.start(connection, {}, id="1")
     Relay(engine if own_engine else empty_url, schema="Other one", sagas=[saga]).run(until_idle=True)
     assert saga.get(engine, "1").status == "compensated"
+
+
+@one_database
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_a_relay_in_the_same_process_ends_a_wait_without_a_poll(world, monkeypatch, asynchronous):
+    monkeypatch.setattr(Saga, "_pauses", lambda *_: [0, 600])
+    saga = Saga("s", steps=[Step(lambda ctx: time.sleep(0.2), name="slow")])
+
+    async def wait():
+        engine = create_async_engine(with_driver(world.url), poolclass=sa.NullPool)
+        return await saga.wait_async(engine, "1")
+
+    world.start(saga)
+    with running(world.relay(saga)):
+        assert (asyncio.run(wait()) if asynchronous else saga.wait(world.engine, "1")).ended
