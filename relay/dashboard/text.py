@@ -13,9 +13,6 @@ from relay.words import escaped, span
 
 _MOST_CHARACTERS = 100_000
 _DEEPEST = 100
-_OUR_FRAME = re.compile(
-    r'^  File ".*[/\\]relay[/\\](?:delivery|targets|sagas|telemetry)[/\\]\w+\.py", .*\n(?:    .*\n)*', re.M
-)
 _TONES = {
     "good": ("flowing", "sent", "done", "completed"),
     "active": ("ready", "running", "started", "waiting", "signal", "operator retry", "operator skip"),
@@ -94,11 +91,6 @@ def payload(content: Content, most: int = _MOST_CHARACTERS) -> Shown:
 
 def plain(data: object) -> Shown:
     return _body(msgspec.json.encode(data))
-
-
-def own_frames(traceback: str) -> str:
-    """Without the relay's frames, which come first and are the same every time."""
-    return _OUR_FRAME.sub("", traceback + "\n").rstrip()
 
 
 def _depth(raw: bytes) -> int:

@@ -39,7 +39,6 @@ _FILTERS = (
     text.clock,
     text.payload,
     text.plain,
-    text.own_frames,
 )
 _templates.filters.update({function.__name__: function for function in _FILTERS})
 _templates.globals["tone"] = text.tone

@@ -37,7 +37,8 @@ class Blame:
         if isinstance(error, NEVER_TRIED):
             return None
         if isinstance(error, Unserved) and self._step_aside(error.need):
-            error = RetryLater(0.5, "Left for a relay that has the code for it.")
+            # Soon, or two relays could each keep taking over just when only the other's message is due.
+            error = RetryLater(random.uniform(0.02, 0.1), "Left for a relay that has the code for it.")
         if isinstance(error, Conflict):
             self._conflicts[seq] = self._conflicts.get(seq, 0) + 1
             if self._conflicts[seq] <= _MOST_CONFLICTS:

@@ -2,12 +2,20 @@
 
 import re
 import traceback
+from itertools import dropwhile
+from pathlib import Path
 
 import sqlalchemy as sa
 
 from outbox.errors import SagaboxError
 from outbox.message import storable
 
+_ROOT = Path(__file__).parents[2]
+_CALLERS = (
+    *(str(_ROOT / "relay" / part) for part in ("delivery", "targets", "sagas", "telemetry")),
+    str(_ROOT / "outbox" / "resilience"),
+    str(Path(sa.__file__).with_name("util")),  # its greenlets
+)
 _PASSWORD = re.compile(r"(://[^/\s:@]*:)[^\s/]*@")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
@@ -62,5 +70,12 @@ def report(error: BaseException) -> str:
         (cause := chain[-1].__cause__) and len(chain) < 3 and not isinstance(chain[-1], sa.exc.StatementError)
     ):
         chain.append(cause)
-    parts = (summary(each) + "\n" + "".join(traceback.format_tb(each.__traceback__, -12)) for each in chain)
+    parts = (f"{summary(each)}\n{_frames(each)}" for each in chain)
     return storable("Caused by ".join(parts), 8000).rstrip()
+
+
+def _frames(error: BaseException) -> str:
+    """From where the application's code begins, if any ran: ours before it is the same every time."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = list(dropwhile(lambda frame: frame.filename.startswith(_CALLERS), frames))
+    return "".join(traceback.format_list((theirs or frames)[-12:]))

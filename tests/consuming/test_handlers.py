@@ -319,3 +319,21 @@ def test_mistakes_in_a_declaration_raise_at_once():
     ]:
         with pytest.raises(ConfigurationError, match=says):
             app.handler(topics, group="orders")(function)
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_dead_letters_traceback_begins_in_the_handler(url, engine):
+    app = Relay(url, retry=ONCE)
+
+    def broken(session, message):
+        raise KeyError
+
+    async def broken_async(session, message):
+        raise KeyError
+
+    app.handler("order.placed", group="broken")(broken)
+    app.handler("order.placed", group="broken_async")(broken_async)
+    send(engine, 1)
+    app.run(until_idle=True)
+    firsts = {row.lane: row.error.splitlines()[1].rpartition(" in ")[2] for row in parked(engine, "dead")}
+    assert firsts == {"broken": "broken", "broken_async": "broken_async"}

@@ -126,29 +126,36 @@ def test_a_letter_that_another_operator_has_redriven_is_not_discarded(ops, engin
 
 
 @pytest.mark.parametrize("kind", ["mysql", "postgres"])
-def test_operators_and_writers_never_wait_for_each_other(shop, ops, engine):
+def test_operators_and_writers_never_wait_for_each_other(shop, ops, engine, monkeypatch):
     shop.kill(1, 2, 3)
     impatient = "SET innodb_lock_wait_timeout = 1" if engine.name == "mysql" else "SET lock_timeout = '1s'"
-    writes = []
+    commits = []
 
     def write(connection):
         connection.exec_driver_sql(impatient)
         publish(connection, "order.paid", "now")
         publish(connection, "order.paid", "later", delay=60)
 
-    @sa.event.listens_for(ops.database.store, "before_cursor_execute")
-    def while_the_operator_holds_its_locks(connection, cursor, statement, *_):
-        if statement in ("COMMIT", "ROLLBACK"):
-            with engine.begin() as other:
-                write(other)
-            writes.append(statement)
+    def while_the_operator_holds_its_locks():
+        with engine.begin() as other:
+            write(other)
 
+    @sa.event.listens_for(ops.database.store, "before_cursor_execute")
+    def before_a_snapshot_ends(connection, cursor, statement, *_):
+        if statement == "ROLLBACK":
+            while_the_operator_holds_its_locks()
+
+    def commit_late(connection, commit=ops.database.dialect.commit_store):
+        commits.append(while_the_operator_holds_its_locks())
+        commit(connection)
+
+    monkeypatch.setattr(ops.database.dialect, "commit_store", commit_late)
     with engine.begin() as long_open:
         write(long_open)
         assert (ops.status().dead, ops.redrive(ref=1), ops.discard(all=True)) == (3, 1, 2)
         assert ops.replay(group="billing", again=True).replayed == 3
         assert ops.unsubscribe("billing", discard=True).waiting == 0
-    assert writes.count("COMMIT") >= 5
+    assert len(commits) >= 5
 
 
 @on_sqlite

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -379,3 +380,20 @@ def test_a_definition_that_changed_without_a_new_version_never_runs_old_instance
     assert "No running relay has the definition" in world.do(operations.holdup, old.get(world.engine, "1"))
     with running(world.relay(old)):
         world.until(old, "compensated")
+
+
+@one_database
+@pytest.mark.parametrize("apart", [0.16, 0.28, 0.4])
+def test_relays_that_each_lack_a_version_do_not_pass_their_lane_back_and_forth_for_ever(world, apart):
+    old, new = versions(2)
+    for id, saga in (("1", old), ("2", new)):
+        world.start(saga, id=id)
+        world.relay(saga).run(until_idle=True)
+    with running(world.relay(old, lease=2)):
+        time.sleep(apart)  # each then looks for free partitions at its own moment
+        with running(world.relay(new, lease=2)):
+            time.sleep(0.7)
+            for id in "12":
+                world.do(new.signal, id, "go")
+                time.sleep(apart / 2)
+            assert [new.wait(world.engine, id, timeout=15).version for id in "12"] == [1, 2]
