@@ -192,6 +192,22 @@ def drain(broker: Broker, count: int, routes: Mapping[str, str] | None = None) -
     return count / (moments[-1] - moments[0])
 
 
+def consume(broker: str, count: int) -> float:
+    """What `drain` has left in the broker, from the handler's first batch to its last."""
+    batches: list[tuple[float, int]] = []
+    with scratch() as (url, _):
+        app = Relay(url, broker=broker)
+
+        @app.handler("order.#", group="billing", batch=1000)
+        def handle(session: Any, messages: Any) -> None:
+            batches.append((time.perf_counter(), len(messages)))
+
+        app.run(until_idle=True)
+    handled = sum(size for _, size in batches)
+    assert handled >= count
+    return (handled - batches[0][1]) / (batches[-1][0] - batches[0][0])
+
+
 def receive_webhooks(port: int) -> None:
     async def accept(request: aiohttp.web.Request) -> aiohttp.web.Response:
         await request.read()
@@ -249,6 +265,8 @@ def one_round(kind: str, server: str, messages: int) -> dict[str, float]:
     figures["no-op drain"] = drain(Nothing(), messages)
     with topology(kind, server) as (_, url):
         figures["relay"] = drain(from_url(url), count)
+        if from_url(url).can_consume:
+            figures["from it to a batch handler"] = consume(url, count)
     figures["% of ceiling"] = 100 * figures["relay"] / min(figures["bare"], figures["no-op drain"])
     return figures
 

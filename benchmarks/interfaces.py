@@ -1,4 +1,4 @@
-"""Messages or sagas a second through each database, handler style, payload size and spread of keys.
+"""Commits, messages or sagas a second through each database, handler style, payload size and spread of keys.
 
 python -m benchmarks.interfaces [--scale 0.2] [--rounds 3] [DATABASE ...]
 """
@@ -7,10 +7,13 @@ import argparse
 from functools import partial
 from typing import Any
 
-from benchmarks import drain, sagas
+from benchmarks import drain, remote_sagas, sagas, writers
 from benchmarks.trials import medians
 
 WORK: dict[str, tuple[Any, int, dict[str, Any]]] = {
+    "One writer, `publish`": (writers.one_writer, 1500, {"style": "publish"}),
+    "One writer, `emit`": (writers.one_writer, 1500, {"style": "emit"}),
+    "One writer, `Track`": (writers.one_writer, 1500, {"style": "track"}),
     "Broker, 256 B, 1,000 keys": (drain.to_broker, 50_000, {}),
     "Broker, 100 B": (drain.to_broker, 50_000, {"size": 100}),
     "Broker, 10 KB": (drain.to_broker, 10_000, {"size": 10_000}),
@@ -25,6 +28,9 @@ WORK: dict[str, tuple[Any, int, dict[str, Any]]] = {
     "`async def` handler, no transaction": (drain.to_handler, 20_000, {"style": "plain_async"}),
     "Three-step sagas, `def`": (sagas.ours, 600, {}),
     "Three-step sagas, `async def`": (sagas.ours, 600, {"asynchronous": True}),
+    "Sagas of three `Call`s": (remote_sagas.rate, 400, {"style": "calls"}),
+    "Sagas of three `Command`s": (remote_sagas.rate, 400, {"style": "commands"}),
+    "Choreographies of three steps": (remote_sagas.rate, 400, {"style": "choreography"}),
 }
 
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import DeclarativeBase, Session
 
 from benchmarks.drain import serve
 from benchmarks.peers import ASYNCPG, Base, OutboxRow
 from benchmarks.trials import SPAWN, payload, scratch
-from outbox import publish
+from outbox import OutboxMixin, Track, publish
 from tests.support.databases import with_driver
 
 BODY = payload(1)
@@ -65,6 +65,32 @@ def added_time(laps: int, *, asynchronous: bool, gap: float = 0) -> dict[str, fl
         asyncio.run(measure(url, engine))
     bare = statistics.median(spent.pop(variants[0]))
     return {f"{way} {count}": statistics.median(times) - bare for (way, count), times in spent.items()}
+
+
+def one_writer(count: int, style: str, *, kind: str = "postgres") -> float:
+    """Transactions a second, of one row and one message each."""
+
+    class Models(DeclarativeBase):
+        pass
+
+    class Sale(OutboxMixin, Models):
+        __tablename__ = "sales"
+        if style == "track":
+            __outbox__ = Track("sale", fields=["id", "total"])
+        id = sa.Column(sa.Integer, primary_key=True)
+        total = sa.Column(sa.Integer, nullable=False)
+
+    with scratch(kind) as (_, engine):
+        Models.metadata.create_all(engine)
+        started = time.perf_counter()
+        for _ in range(count):
+            with Session(engine) as session, session.begin():
+                session.add(sale := Sale(total=1))
+                if style == "emit":
+                    sale.emit("sale.made", BODY)
+                elif style == "publish":
+                    publish(session, "sale.made", BODY, key="sale:1")
+        return count / (time.perf_counter() - started)
 
 
 def _commit_for(url: str, seconds: float, threads: int, ready: Any, commits: Any) -> None:

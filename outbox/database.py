@@ -112,6 +112,10 @@ class Database:
             return self._given.execution_options(**self._options)
         return self._create(create_async_engine, self.dialect.async_driver)
 
+    def made_engine(self, *, is_async: bool) -> bool:
+        """False if the engine of this kind is the application's."""
+        return not isinstance(self._given, AsyncEngine if is_async else sa.Engine)
+
     @contextmanager
     def transaction(self, *, timeout: float = 60, owner: str = "") -> Iterator[sa.Connection]:
         """A transaction for our own statements. The server ends it after `timeout` idle seconds."""
@@ -168,13 +172,13 @@ class Database:
         """Close our sync connections. The database can be used again."""
         if "store" in self.__dict__:
             self.store.dispose()
-        if "engine" in self.__dict__ and not isinstance(self._given, sa.Engine):
+        if "engine" in self.__dict__ and self.made_engine(is_async=False):
             self.engine.dispose()
 
     async def aclose(self, *, loop_ends: bool = False) -> None:
         """Close all our connections. Async ones die with their event loop, the application's too."""
         self.close()
-        if "async_engine" in self.__dict__ and (loop_ends or not isinstance(self._given, AsyncEngine)):
+        if "async_engine" in self.__dict__ and (loop_ends or self.made_engine(is_async=True)):
             await self.async_engine.dispose()
 
     def _create(self, create: Callable[..., E], driver: str, **options: Any) -> E:

@@ -1,33 +1,27 @@
-"""One lane in one relay: workers take batches from the window and act on what the target says."""
+"""One lane in one relay: workers take batches from the window and hand them to their targets."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Sequence, Set
 from contextlib import aclosing
-from functools import lru_cache, partial
+from functools import lru_cache
 
-from outbox.outcomes import RetryLater, Unrouted
 from outbox.resilience import Breaker
-from outbox.resilience.errors import Withdrawn
 from outbox.store.rows import PARTITIONS, Stored
-from outbox.store.settling import Claim, Fenced
+from outbox.store.settling import Claim
 from outbox.topics import matches
 from relay.delivery import settler, trip
-from relay.delivery.blame import NEVER_TRIED, Blame
+from relay.delivery.aftermath import Aftermath
 from relay.delivery.crashes import CrashWatch
 from relay.delivery.duty import Duty
-from relay.delivery.errors import Conflict, Outage, Unserved, summary
+from relay.delivery.errors import Unserved
 from relay.delivery.membership import Membership
 from relay.delivery.reader import Reader
 from relay.delivery.store import Store
 from relay.delivery.target import Deliver, Delivery, Failures, LanePlan, Middleware, Outcome, Target
 from relay.delivery.threads import Threads, as_failure
-from relay.delivery.verdicts import judge
 from relay.delivery.waiting import end
 from relay.delivery.window import Window
-
-log = logging.getLogger("relay")
 
 _LONG_TASK_SECONDS = 1.0
 _YIELD_SECONDS = 0.005
@@ -85,7 +79,7 @@ class Lane(Duty):
         self._call: Deliver = self._call_target
         for wrap in middleware:
             self._call = wrap(self._call)
-        self._blame = Blame(partial(membership.step_aside, plan.name))
+        self._aftermath = Aftermath(self, self._breaker)
         self.reader = Reader(self, page=self.page, poll=poll, source=source)
 
     async def run(self) -> None:
@@ -198,13 +192,10 @@ class Lane(Duty):
         """More for the same trip to a thread, if there is plenty for the other workers too."""
         ready, target = self.window.queue.ready, first.target
         most = min(len(ready) // self._workers, trip.MOST_DELIVERIES - 1)
-        if (
-            not (most and target.shares_trips)
-            or target in self._narrower
-            or self._crashes.covers(first.messages)
-        ):
+        if not (most and target.shares_trips) or target in self._narrower:
             return []
-        if self._threads.busy >= self._workers or self._breaker.state != "closed":
+        troubled = self._threads.busy >= self._workers or self._breaker.state != "closed"
+        if troubled or self._crashes.covers(first.messages):
             return []
         company: list[Delivery] = []
         for _ in range(most):
@@ -223,9 +214,9 @@ class Lane(Duty):
             if company:
                 async with aclosing(trip.Trip([first, *company], self._call).outcomes()) as outcomes:
                     async for outcome in outcomes:
-                        await self._act_on(outcome, generation)
+                        await self._aftermath.act_on(outcome, generation)
             else:
-                await self._act_on(await self._attempt(first), generation)
+                await self._aftermath.act_on(await self._attempt(first), generation)
         finally:
             self._working -= 1
 
@@ -244,87 +235,8 @@ class Lane(Duty):
                 task.uncancel()  # left by a handler's TaskGroup that failed, before Python 3.13
             return Outcome(delivery, error=as_failure(raised))
 
-    async def _act_on(self, outcome: Outcome, generation: int) -> None:
-        window, (delivery, failures, error, began) = self.window, outcome
-        if not began:
-            window.running.discard(delivery)
-            window.queue.ready.extendleft(delivery.messages)
-            window.to_run.set()
-            if generation != window.generation:
-                window.forget_queued()
-            return
-        if isinstance(error, Conflict):
-            await asyncio.sleep(self._blame.pause_after_conflict(delivery.messages))
-        window.running.discard(delivery)
-        self._note_health(delivery, error)
-
-        if error is not None and len(delivery.settled) < len(delivery.messages):
-            failures = self._blame.failures(delivery.messages, error)
-            if failures is None:
-                if isinstance(error, Fenced | Withdrawn) or generation != window.generation:
-                    window.forget_queued()
-                    self.membership.doubt()
-                elif isinstance(error, Conflict):
-                    window.queue.pieces.append(delivery.messages)
-                else:
-                    window.queue.split(delivery.messages)
-                window.to_run.set()
-                return
-        if not self._conclude(delivery, failures) and generation != window.generation:
-            window.forget_queued()  # what was put back may no longer be ours
-
     async def _call_target(self, delivery: Delivery) -> Failures | None:
         if slots := self._narrower.get(delivery.target):
             async with slots:
                 return await delivery.target.deliver(delivery)
         return await delivery.target.deliver(delivery)
-
-    def _note_health(self, delivery: Delivery, error: Exception | None) -> None:
-        if isinstance(error, Outage):
-            self._breaker.failed()
-            if self._breaker.state != "closed" and not self.trouble:
-                self.trouble = summary(error)
-                log.warning(
-                    "%s cannot deliver, and keeps its messages until it can: %s", self.name, self.trouble
-                )
-                self.membership.announce()
-        elif isinstance(error, NEVER_TRIED):
-            self._breaker.abandoned()
-        else:
-            self._breaker.succeeded()
-            self._blame.note_answer(delivery)
-            if self.trouble:
-                self.trouble = None
-                log.info("%s delivers again.", self.name)
-                self.membership.announce()
-
-    def _conclude(self, delivery: Delivery, failures: Failures | None) -> bool:
-        """Sort a batch into done and failed. False if messages went back into the queue."""
-        window, batch = self.window, delivery.messages
-        self._blame.forget(batch)
-        keys = {message.key for message in batch}
-        stopped: list[Stored] = []
-        if failures:
-            batch, locked, now = [], set[str | None](), self.store.now()
-            for message in delivery.messages:
-                error = failures.get(message.seq)
-                if message.key is not None and message.key in locked:
-                    stopped.append(message)
-                elif error is None:
-                    batch.append(message)
-                else:
-                    window.failed.append(judge(self.name, message, error, delivery.target, now))
-                    self.failed += not isinstance(error, RetryLater)
-                    if not isinstance(error, Unrouted):
-                        locked.add(message.key)
-            keys -= locked
-            window.queue.put_back(stopped)
-            window.to_read.set()
-        self.delivered += len(batch)
-        if delivery.settled:
-            window.drop(delivery.settled)
-        elif batch:
-            window.finished += batch
-            window.to_settle.set()
-        window.queue.release(keys)
-        return not stopped

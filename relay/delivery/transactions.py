@@ -1,7 +1,7 @@
 """The transaction that the application's code runs in, and cannot end.
 
-The session joins a connection's transaction, so its `commit()` only flushes. Nothing is sent to the server
-until the session is first used.
+The session joins a connection's transaction, so its `commit()` only flushes. It takes no lock and no
+snapshot until the session is first used.
 """
 
 from collections.abc import Iterator
@@ -111,7 +111,7 @@ def flushed(session: Session) -> sa.Connection:
 
 
 class Chain:
-    """Transactions that follow each other at once share a connection, and each has a session of its own."""
+    """Transactions that follow each other at once, and may share a connection. Each has its own session."""
 
     def __init__(self, store: Store) -> None:
         self.goes_on = False
@@ -131,11 +131,16 @@ class Chain:
             self._guard = _Guard(connection, self._store, timeout)
         guard = self._guard
         session = _open_session(guard.connection, database.async_engine if is_async else None)
-        session.guard = guard
+        session.guard, options = guard, guard.connection.get_execution_options()
         try:
             yield session
-            guard.commit(session, goes_on=self.goes_on)
-            kept = self.goes_on
+            # An application's pool may reset a connection between users, and a handler may have set options.
+            as_new = (
+                database.made_engine(is_async=is_async)
+                and guard.connection.get_execution_options() is options
+            )
+            guard.commit(session, goes_on=self.goes_on and as_new)
+            kept = self.goes_on and as_new
         except Exception as error:
             guard.explain(error)
             raise

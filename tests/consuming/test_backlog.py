@@ -94,3 +94,46 @@ def test_nothing_more_starts_after_a_stop(app, engine):
     send(engine, *BACKLOG)
     app.run()
     assert handled == [0, 1, 2, 3]
+
+
+def test_the_options_that_a_handler_gives_its_connection_end_with_it(app, engine):
+    inherited = []
+
+    @app.handler("order.placed", group="billing")
+    def bill(session, message):
+        connection = session.connection()
+        inherited.append(connection.get_execution_options().get("tenant"))
+        connection.execution_options(tenant=message.payload)
+
+    send(engine, *BACKLOG)
+    app.run(until_idle=True)
+    assert set(inherited) == {None}
+
+
+@pytest.mark.parametrize("kind", ["postgres"])
+def test_an_isolation_level_ends_with_its_handler(url, engine):
+    app, levels = Relay(url, concurrency=1), {}
+
+    @app.handler("order.placed", group="billing")
+    def bill(session, message):
+        if message.payload == 3:
+            session.execute(sa.text("SET TRANSACTION ISOLATION LEVEL SERIALIZABLE"))
+        levels[message.payload] = session.scalar(sa.text("SHOW transaction_isolation"))
+
+    send(engine, *BACKLOG)
+    app.run(until_idle=True)
+    assert [number for number in BACKLOG if levels[number] != "read committed"] == [3]
+
+
+@pytest.mark.parametrize("kind", ["postgres"])
+def test_the_applications_pool_can_reset_a_connection_after_every_handler(engine):
+    app, inherited = Relay(engine), []
+    sa.event.listen(engine, "checkin", lambda _, entry: entry.info.pop("tenant", None))
+
+    @app.handler("order.placed", group="billing")
+    def bill(session, message):
+        inherited.append(session.connection().info.setdefault("tenant", message.payload) != message.payload)
+
+    send(engine, *BACKLOG)
+    app.run(until_idle=True)
+    assert len(inherited) == len(BACKLOG) and not any(inherited)

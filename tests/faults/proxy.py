@@ -6,7 +6,7 @@ import threading
 import time
 from contextlib import suppress
 
-_COMMIT = re.compile(rb"COMMIT( AND CHAIN|\0?\Z)")
+_COMMIT = re.compile(rb"COMMIT(; BEGIN|\0?\Z)")
 
 
 class Proxy:

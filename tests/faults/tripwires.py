@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 
 from outbox.store import appending, history, leases, parking, settling
-from relay.delivery import lane
+from relay.delivery import aftermath
 from relay.delivery.ingest import Ingest
 from relay.targets.broker import BrokerTarget
 from saga import barrier
@@ -105,7 +105,7 @@ def _holding_nothing(judge, *args):
 SAFEGUARDS = {
     "fence": (settling, "remove", _unfenced),
     "dedupe": (appending, "first_sightings", lambda _, connection, lane, batch: list(batch)),
-    "key-hold": (lane, "judge", _holding_nothing),
+    "key-hold": (aftermath, "judge", _holding_nothing),
     "barrier": (barrier, "record", lambda *_: None),
 }
 

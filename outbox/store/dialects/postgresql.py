@@ -104,7 +104,8 @@ class PostgreSQL(Dialect):
     def chain(self, connection: sa.Connection, timeout: float, owner: str) -> bool:
         if connection.in_nested_transaction() or not (wire := libpq.wire_of(connection)):
             return False
-        wire.send(connection, f"COMMIT AND CHAIN; {_set_local(timeout, owner)}")
+        # Not AND CHAIN, which would pass one handler's isolation level on to the next.
+        wire.send(connection, f"COMMIT; BEGIN; {_set_local(timeout, owner)}")
         return True
 
     def evict(self, connection: sa.Connection, owner: str) -> None:
