@@ -26,7 +26,7 @@ class Barrier(NamedTuple):
 
 
 def look_up(connection: sa.Connection, command: str) -> Barrier:
-    row = _look_up(connection, command=command).one()
+    row = _look_up.first(connection, command=command)
     return Barrier(row.outcome, row.reply or "null", row.now, row.horizon or 0)
 
 
@@ -42,7 +42,7 @@ def _look_up(sql: Dialect) -> sa.Executable:
 def record(connection: sa.Connection, command: str, seen: Barrier, outcome: str, reply: str) -> None:
     """Move the command on from what was `seen`, or raise so that the transaction rolls back."""
     if seen.outcome is not None:
-        if _move(connection, of=command, was=seen.outcome, outcome=outcome, reply=reply).rowcount:
+        if _move.count(connection, of=command, was=seen.outcome, outcome=outcome, reply=reply):
             return
     else:
         row = {"command": command, "outcome": outcome, "reply": reply, "created_at": seen.now}

@@ -206,7 +206,7 @@ def begin_attempt(connection: sa.Connection, message_id: str) -> None:
 
 
 def has_begun(connection: sa.Connection, message_id: str) -> bool:
-    return _attempt(connection, message=message_id).first() is not None
+    return _attempt.first(connection, message=message_id) is not None
 
 
 @Statement

@@ -32,7 +32,7 @@ def schedule(
     connection: sa.Connection, row: dict[str, Any], *, delay: float | None, at: float | None
 ) -> None:
     """Park a message until it is due. It joins its key's order then."""
-    _schedule(connection, at is None, **row, state="delayed", when=delay if at is None else at)
+    _schedule.count(connection, at is None, **row, state="delayed", when=delay if at is None else at)
     wake.after_transaction(connection, [row["lane"]])
 
 

@@ -27,7 +27,7 @@ def subscribe(connection: sa.Connection, groups: Mapping[str, Iterable[str]]) ->
 def subscribers(connection: sa.Connection) -> dict[str, list[str]]:
     """Each group's topic patterns."""
     groups: dict[str, list[str]] = {}
-    for group, pattern in _subscribers(connection):
+    for group, pattern in _subscribers.tuples(connection):
         groups.setdefault(group, []).append(pattern)
     return groups
 

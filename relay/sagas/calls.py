@@ -74,7 +74,7 @@ class _Attempt:
         outcome = await self._outcome(begun) if wanted else None
 
         def report(connection: sa.Connection) -> None:
-            store.end_attempt(connection, message=self._message.id)
+            store.end_attempt.count(connection, message=self._message.id)
             if outcome is not None:
                 write(connection, [queue.event_draft(self._versions.name, self._order.id, outcome)])
             self._delivery.settle(connection)
