@@ -216,12 +216,14 @@ def test_a_plan_made_for_an_empty_queue_is_not_kept_for_a_full_one(url, engine, 
     database, scans = Database(url), "SELECT pg_stat_get_xact_tuples_returned('sagabox_messages'::regclass)"
     with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
         connection.exec_driver_sql("VACUUM ANALYZE")
+    monkeypatch.setattr(libpq, "_SLOW_SECONDS", 600)
     with database.store.connect() as connection:
         connection.exec_driver_sql("SET plan_cache_mode = force_generic_plan")
         read = partial(reading.read, connection, "outbox", [*range(64)], above=0, skip=[], only=[], source="")
         assert read(limit=10).ready == []
         send(engine, *range(5000))
-        monkeypatch.setattr(libpq, "_PLAN_SECONDS", 0)
+        monkeypatch.setattr(libpq, "_SLOW_SECONDS", 0)
+        read(limit=10)
         connection.exec_driver_sql("BEGIN")
         before = connection.exec_driver_sql(scans).scalar()
         assert len(read(limit=10).ready) == 10

@@ -110,10 +110,6 @@ class Reader:
         only, started = self._returned, time.monotonic()
         if not only:
             window.may_have_ready = False
-        if started - self._floor_at > _FLOOR_SECONDS and not only and self._wants_floor():
-            self._floor_at = started
-            if frontier := await self._store.run(reading.frontier, lane.name, floor.level):
-                floor.observe(*frontier)
         level = floor.level
         page = await self._store.run(
             reading.read,
@@ -148,6 +144,10 @@ class Reader:
         # Traffic comes in runs: look again soon, then ever later, until the shared poll is as good.
         pause = max(wake.QUIET * 3, now - self._found_at)
         self._next_read = now + pause if pause < self._poll else 0
+        if not only and started - self._floor_at > _FLOOR_SECONDS and self._wants_floor():
+            self._floor_at = started  # for the next read: before this one it would have delayed a message
+            if frontier := await self._store.run(reading.frontier, lane.name, floor.level):
+                floor.observe(*frontier)
 
     def _wants_floor(self) -> bool:
         """Only a floor that has caught up, after reads that found something, can gain from a look."""

@@ -24,8 +24,10 @@ _BINARY = 1
 _NUMBERED: sa.Dialect = PGDialect_psycopg(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
 _NO_SUCH_STATEMENT = "26000"
 
-_PLAN_SECONDS = 1.0
-"""A queue can go from empty to huge at once, and a scan that suited the one is ruinous on the other."""
+_SLOW_SECONDS = 0.003
+_REPLAN_SECONDS = 1.0
+"""A queue can go from empty to huge at once, and a scan that suited the one is ruinous on the other. So a
+slow statement has the server plan afresh, though no more often than this."""
 
 _LONGEST_PREPARED_LIST = 32
 """A prepared plan searches a list from end to end for each row. A fresh one hashes it."""
@@ -48,7 +50,7 @@ class Wire:
         self._psycopg: Any = psycopg
         self._driver, self._pgconn, self._is_async = driver, driver.pgconn, is_async
         self._prepared: set[bytes] | None = set() if prepares else None
-        self._planned_at = time.monotonic()
+        self._may_replan_at = 0.0
 
     def attach(self, info: dict[Any, Any]) -> None:
         info[_WIRE] = self
@@ -71,18 +73,20 @@ class Wire:
                 prepared = prepared if len(value) <= _LONGEST_PREPARED_LIST else None
                 value = array_literal(value)
             parameters.append(value if value is None or isinstance(value, bytes) else str(value).encode())
+        arguments: tuple[Any, ...]
         if prepared is None:
             arguments = (sql, parameters, None, formats, _BINARY)
             return self._call(connection, sql, "exec_params", "send_query_params", *arguments)
         if name not in prepared:
             self._call(connection, sql, "prepare", "send_prepare", name, sql)
             prepared.add(name)
-        if (now := time.monotonic()) - self._planned_at > _PLAN_SECONDS:
-            self._planned_at = now
+        started = time.monotonic()
+        arguments = (name, parameters, formats, _BINARY)
+        result = self._call(connection, sql, "exec_prepared", "send_query_prepared", *arguments)
+        if (now := time.monotonic()) - started > _SLOW_SECONDS and now >= self._may_replan_at:
+            self._may_replan_at = now + _REPLAN_SECONDS
             self.send(connection, "DISCARD PLANS")
-        return self._call(
-            connection, sql, "exec_prepared", "send_query_prepared", name, parameters, formats, _BINARY
-        )
+        return result
 
     def rows(self, result: Any) -> list[tuple[Any, ...]]:
         if not result.ntuples:

@@ -171,9 +171,14 @@ class PostgreSQL(Dialect):
 
     def signal(self, driver_connection: Any, lanes: str) -> None:
         # One round trip, not three. If this raises, the pool discards the connection.
+        notify = f"NOTIFY sagabox, '{lanes}'"
+        if type(driver_connection).__module__ == "psycopg":
+            if driver_connection.pgconn.exec_(notify.encode()).error_message:
+                raise ConnectionError("NOTIFY failed.")
+            return
         was, driver_connection.autocommit = driver_connection.autocommit, True
         cursor = driver_connection.cursor()
-        cursor.execute(f"NOTIFY sagabox, '{lanes}'")
+        cursor.execute(notify)
         cursor.close()
         driver_connection.autocommit = was
 
