@@ -4,10 +4,10 @@ That takes a fifth of the CPU time of SQLAlchemy and the driver's cursor, and gi
 the relay's own connections: on an application's, listeners and logging must see every statement.
 """
 
+import hashlib
 import time
 from collections.abc import Mapping, Sequence
 from functools import cache
-from itertools import count
 from typing import Any, NamedTuple
 
 import msgspec
@@ -22,7 +22,8 @@ _SUCCEEDED = (1, 2)  # a command, or a query
 _IDLE = 0
 _BINARY = 1
 _NUMBERED: sa.Dialect = PGDialect_psycopg(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
-_NO_SUCH_STATEMENT = "26000"
+MISPREPARED = ("26000", "42P05")
+"""A prepared statement is missing or exists already: a handler deallocates, or a pooler went unnoticed."""
 
 _SLOW_SECONDS = 0.003
 _REPLAN_SECONDS = 1.0
@@ -31,8 +32,6 @@ slow statement has the server plan afresh, though no more often than this."""
 
 _LONGEST_PREPARED_LIST = 32
 """A prepared plan searches a list from end to end for each row. A fresh one hashes it."""
-
-_numbers = count()
 
 
 class _Compiled(NamedTuple):
@@ -108,12 +107,10 @@ class Wire:
             if result.status not in _SUCCEEDED:
                 raise psycopg.errors.error_from_result(result)
         except psycopg.Error as error:
-            if error.sqlstate == _NO_SUCH_STATEMENT:  # a handler deallocates, or a pooler went unnoticed
+            if error.sqlstate in MISPREPARED:
                 self._prepared = None
-            if self._driver.closed:
-                connection.exec_driver_sql(
-                    "SELECT 1"
-                )  # so that SQLAlchemy sees the loss, and renews its pool
+            if self._driver.closed:  # SQLAlchemy must see the loss, to renew its pool
+                connection.exec_driver_sql("SELECT 1")
             raise sa.exc.DBAPIError.instance(sql.decode(), None, error, psycopg.Error) from error
         return result
 
@@ -144,6 +141,5 @@ def array_literal(values: Sequence[Any]) -> str:
 @cache
 def _compile(statement: sa.ClauseElement, names: tuple[str, ...], schema: str | None) -> _Compiled:
     sql, defaults, order = render(statement, _NUMBERED, names, schema)
-    return _Compiled(
-        b"sagabox_%d" % next(_numbers), sql.encode(), [(name, defaults[name]) for name in order or ()]
-    )
+    name = f"sagabox_{hashlib.sha256(sql.encode()).hexdigest()[:32]}"  # means the same in every process
+    return _Compiled(name.encode(), sql.encode(), [(key, defaults[key]) for key in order or ()])

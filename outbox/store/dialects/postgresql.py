@@ -17,7 +17,7 @@ _MIGRATION_LOCK = 0x73616761626F78  # "sagabox"
 _LONGEST_TIMEOUT_MS = 2**31 - 1
 _OTHER_DRIVERS_OPTIONS = ["ssl", "async_fallback", "prepared_statement_cache_size", "pgbouncer"]
 _FAULTS = {
-    **dict.fromkeys(["40001", "40P01", "55P03", "26000"], Fault.CONFLICT),
+    **dict.fromkeys(["40001", "40P01", "55P03", *libpq.MISPREPARED], Fault.CONFLICT),
     **dict.fromkeys(["25P03", "25006", "53300", "53100", "57P01", "57P02", "57P03"], Fault.UNAVAILABLE),
     **dict.fromkeys(["42P01", "42703", "3F000"], Fault.NO_SCHEMA),
 }
