@@ -36,7 +36,7 @@ def full_name(connection: sa.Connection, table: sa.Table) -> str:
 
 
 def execute(connection: sa.Connection, statement: sa.Executable, values: Any = None) -> "Result":
-    """Every statement on our tables goes through here."""
+    """Run a statement on our tables through SQLAlchemy, in their schema."""
     schema = connection.get_execution_options().get(SCHEMA_OPTION)
     options = {"schema_translate_map": {None: schema}} if schema else None
     try:
