@@ -46,6 +46,7 @@ class Worker:
         self.stopping = asyncio.Event()
         self._stop_requests = 0
         self._tallied: dict[str, tuple[int, int]] = {}
+        self._tallying = asyncio.Lock()
 
     def stop(self) -> None:
         self._stop_requests += 1
@@ -151,18 +152,19 @@ class Worker:
         while True:
             await asyncio.sleep(_TALLY_SECONDS)
             with suppress(Exception):  # the counts go with the next one
-                await self._tally()
+                await asyncio.shield(self._tally())  # a cancelled write could land, and be counted again
 
     async def _tally(self) -> None:
-        totals = {name: (lane.delivered, lane.failed) for name, lane in self.lanes.items()}
-        rows = [
-            {"lane": name, "delivered": delivered - before[0], "failed": failed - before[1]}
-            for name, (delivered, failed) in totals.items()
-            if (before := self._tallied.get(name, (0, 0))) != (delivered, failed)
-        ]
-        if rows:
-            await self.store.run(insert, tables.tallies, rows)
-        self._tallied = totals
+        async with self._tallying:
+            totals = {name: (lane.delivered, lane.failed) for name, lane in self.lanes.items()}
+            rows = [
+                {"lane": name, "delivered": delivered - before[0], "failed": failed - before[1]}
+                for name, (delivered, failed) in totals.items()
+                if (before := self._tallied.get(name, (0, 0))) != (delivered, failed)
+            ]
+            if rows:
+                await self.store.run(insert, tables.tallies, rows)
+            self._tallied = totals
 
     async def _stop_when_idle(self) -> None:
         first_seen = {peer.id: peer.expires_at for peer in self.membership.peers}

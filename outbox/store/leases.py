@@ -45,16 +45,20 @@ def prepare(connection: sa.Connection, duties: Mapping[str, int]) -> None:
     insert_missing(connection, leases, [{"duty": d, "part": p} for d, p in wanted if (d, p) not in existing])
 
 
-def renew(connection: sa.Connection, relay: str, lease: float, profile: Profile) -> float:
-    """Stay alive for `lease` more seconds. Returns the database's time."""
-    values = {"relay": relay, "lease": lease, "about": msgspec.json.encode(profile).decode()}
-    if not _renew(connection, False, **values).rowcount:
-        _renew(connection, True, **values)
+def enrol(connection: sa.Connection, relay: str, lease: float, profile: Profile) -> float:
+    """Be alive for `lease` seconds. Returns the database's time."""
+    _live(connection, True, relay=relay, lease=lease, about=msgspec.json.encode(profile).decode())
     return now(connection)
 
 
+def renew(connection: sa.Connection, relay: str, lease: float, profile: Profile) -> float | None:
+    """The same for a relay that has a row, else None: a late renewal must not bring back one that left."""
+    renewed = _live(connection, False, relay=relay, lease=lease, about=msgspec.json.encode(profile).decode())
+    return now(connection) if renewed.rowcount else None
+
+
 @Statement
-def _renew(sql: Dialect, new: bool) -> sa.Executable:
+def _live(sql: Dialect, new: bool) -> sa.Executable:
     values: dict[str, Any] = {"expires_at": sql.now + sa.bindparam("lease"), "profile": sa.bindparam("about")}
     if new:
         return sa.insert(relays).inline().values(id=_RELAY, **values)

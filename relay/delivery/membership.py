@@ -135,7 +135,10 @@ class Membership:
             {duty.name: duty.trouble for duty in self.duties if duty.trouble},
         )
         started = time.monotonic()
-        self._store.set_clock(await self._store.run_now(leases.renew, self._id, self._store.lease, profile))
+        now = await self._store.run_now(leases.renew, self._id, self._store.lease, profile)
+        if now is None:
+            now = await self._store.run_now(leases.enrol, self._id, self._store.lease, profile)
+        self._store.set_clock(now)
         if time.monotonic() >= self._alive_until:
             self._lapses += 1
             self.valid_until = 0.0

@@ -10,7 +10,8 @@ import pytest
 import sqlalchemy as sa
 
 from outbox import tables
-from relay import Relay
+from outbox.store import leases
+from relay import Relay, worker
 from tests.support.relays import Recorder, in_background, parked, ready, recorded, rows, send, send_keyed
 from tests.support.servers import wait_until
 
@@ -115,6 +116,52 @@ def test_stopping_waits_for_a_handler_only_as_long_as_its_grace(url, engine):
     time.sleep(0.2)
     assert [(message.payload, message.attempt) for message in ready(engine)] == [(1, 1)]
     assert shares(engine, "orders") == []
+
+
+def test_a_renewal_that_arrives_after_the_relay_left_does_not_bring_it_back(url, engine, monkeypatch):
+    renew, on_its_way, left, arrived = leases.renew, threading.Event(), threading.Event(), threading.Event()
+
+    def late(*arguments):
+        on_its_way.set()
+        left.wait(30)
+        try:
+            return renew(*arguments)
+        finally:
+            arrived.set()
+
+    with in_background(Relay(url, lease=2)):
+        wait_until(lambda: shares(engine) == [64])
+        monkeypatch.setattr(leases, "renew", late)
+        assert on_its_way.wait(30)
+    left.set()
+    assert arrived.wait(30)
+    assert rows(engine, tables.relays) == []
+
+
+def test_a_relay_that_the_others_forgot_joins_again(url, engine):
+    with in_background(Relay(url, broker=(broker := Recorder()))):
+        wait_until(lambda: shares(engine) == [64])
+        with engine.begin() as connection:
+            connection.execute(tables.relays.delete())
+        wait_until(lambda: rows(engine, tables.relays))
+        send(engine, 1)
+        wait_until(lambda: broker.stored)
+
+
+def test_a_tally_that_is_being_written_at_the_stop_counts_once(url, engine, monkeypatch):
+    insert, written = worker.insert, threading.Event()
+
+    def slow_to_answer(*arguments):
+        insert(*arguments)
+        written.set()
+        time.sleep(0.3)
+
+    monkeypatch.setattr(worker, "_TALLY_SECONDS", 0.05)
+    monkeypatch.setattr(worker, "insert", slow_to_answer)
+    send(engine, 1)
+    with in_background(Relay(url, broker=Recorder())):
+        assert written.wait(30)
+    assert [row.delivered for row in rows(engine, tables.tallies)] == [1]
 
 
 def test_retention_trims_history_and_nothing_that_waits(url, engine):
