@@ -96,9 +96,8 @@ def forget_sightings(
     rows = _oldest_sightings(connection, age=older_than, limit=limit, since=since).all()
     if not rows:
         return 0, since
-    return _forget(connection, ids=list({row.id for row in rows}), age=older_than).rowcount, rows[
-        0
-    ].at - _LATE_COMMIT_SECONDS
+    forgotten = _forget(connection, ids=list({row.id for row in rows}), age=older_than).rowcount
+    return forgotten, rows[0].at - _LATE_COMMIT_SECONDS
 
 
 @Statement
