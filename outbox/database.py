@@ -3,13 +3,14 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
 import tenacity
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
+from outbox.connect_options import carried_options
 from outbox.errors import ConfigurationError
 from outbox.store.dialects import dialect_named
 from outbox.store.dialects.base import Fault
@@ -205,6 +206,12 @@ class Database:
                 "Check what follows the '?': timeouts and ports are plain numbers."
             ) from None
         events = engine.sync_engine if isinstance(engine, AsyncEngine) else engine
+        if self._given and "creator" not in options:
+            given = self._given.sync_engine if isinstance(self._given, AsyncEngine) else self._given
+            carried = partial(carried_options, given, self.dialect)
+            carried()  # refuses now, and not at some message's expense
+            # Asked anew each time, since a hook may fetch a short-lived token.
+            sa.event.listen(events, "do_connect", lambda _, __, ___, used: used.update(carried()))
         sa.event.listen(
             events, "connect", lambda _, entry: self.dialect.prepare_own_connection(entry, engine.dialect)
         )

@@ -44,6 +44,8 @@ def prepare(connection: sa.Connection, app: "Relay", *, reroute: bool = False) -
     names = [lane.name for lane in lanes]
     if twice := {name for name in names if names.count(name) > 1}:
         raise ConfigurationError(f"A group and a saga share the name {twice.pop()!r}. Rename one of them.")
+    if any(target.needs_async_engine for lane in lanes for target in lane.targets.values()):
+        app.database.async_engine  # noqa: B018 - a missing driver must not spend the messages' attempts
     groups = {lane.name: lane.subscribes for lane in lanes if lane.subscribes}
 
     links = []

@@ -47,6 +47,7 @@ class Target(ABC):
     runs_user_code = False
     """Whether a message that keeps killing the process should become a dead letter."""
     keeps_history = False
+    needs_async_engine = False
     shares_trips = False
     """Whether `deliver` takes one message, and awaits only `Delivery.transact` and one `run` of a `def`."""
     timeout = math.inf

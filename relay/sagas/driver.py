@@ -54,6 +54,8 @@ class SagaTarget(Target):
         self.runtime, self.versions = runtime, versions
         local = [action for action in versions.newest.actions() if action.gate.transactional]
         self.opens_async = bool(local) and local[0].is_async
+        actions = [action for program in versions.programs for action in program.actions()]
+        self.needs_async_engine = any(action.is_async and action.gate.transactional for action in actions)
 
     async def deliver(self, delivery: Delivery) -> None:
         progress, work = None, None

@@ -20,6 +20,7 @@ class HandlerTarget(Target):
     def __init__(self, signature: Signature, gate: Gate, *, batch: int | None, timeout: float) -> None:
         self._signature, self.gate, self.timeout = signature, gate, timeout
         self.shares_trips = not (signature.is_async or batch or gate.waits or gate.policy.fallback)
+        self.needs_async_engine = signature.is_async and signature.session_at is not None
         self.takes_runs = batch is not None
         self.batch_size = min(batch or 1, gate.batch_limit or batch or 1)
 

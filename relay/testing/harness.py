@@ -74,8 +74,8 @@ class Harness:
     def async_engine(self, app: Relay | None = None) -> AsyncEngine:
         """The same for async code. It keeps no connections, so it works on any event loop."""
         engine = self._service(app).database.async_engine
-        options = engine.get_execution_options()
-        return create_async_engine(engine.url, poolclass=sa.NullPool, execution_options=options)
+        options = {"execution_options": engine.get_execution_options(), "creator": engine.pool._creator}
+        return create_async_engine(engine.url, poolclass=sa.NullPool, **options)
 
     @contextmanager
     def session(self, app: Relay | None = None) -> Iterator[Session]:

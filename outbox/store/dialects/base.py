@@ -22,6 +22,10 @@ class Fault(Enum):
     OTHER = auto()
 
 
+class NotPortable(Exception):
+    """Says which of a driver's options ours cannot follow, and what to use in its place."""
+
+
 class Dialect(ABC):
     name: ClassVar[str]
     package: ClassVar[str] = "sagabox"
@@ -40,6 +44,10 @@ class Dialect(ABC):
     def adapt_url(self, url: sa.URL) -> sa.URL:
         """Turn a URL that was written for any driver into one for ours."""
         return url
+
+    @abstractmethod
+    def adapt_options(self, options: dict[str, Any], driver: str) -> dict[str, Any]:
+        """The same for the `connect_args` of `driver`. Those that only tune it are left out."""
 
     @abstractmethod
     def connect_args(self, url: sa.URL) -> dict[str, Any]:

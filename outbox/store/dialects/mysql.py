@@ -1,6 +1,7 @@
 """MySQL and MariaDB. Our own connections read committed, since gap locks would block writers."""
 
 import math
+import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +11,7 @@ from sqlalchemy.dialects import mysql
 from sqlalchemy.ext.compiler import compiles
 
 from outbox.errors import SchemaError
-from outbox.store.dialects.base import Dialect, Fault
+from outbox.store.dialects.base import Dialect, Fault, NotPortable
 
 _FAULTS = {
     **dict.fromkeys([1020, 1205, 1213], Fault.CONFLICT),
@@ -18,6 +19,15 @@ _FAULTS = {
     **dict.fromkeys([1054, 1146], Fault.NO_SCHEMA),
 }
 _LONGEST_TIMEOUT = 2_000_000
+_IN_BOTH_DRIVERS = {
+    *("host", "port", "unix_socket", "user", "password", "database", "ssl", "server_public_key"),
+    *("read_default_file", "read_default_group", "init_command", "sql_mode", "program_name"),
+    "connect_timeout",
+}
+_TUNING = {
+    *("charset", "collation", "use_unicode", "binary_prefix", "client_flag", "local_infile", "echo"),
+    *("read_timeout", "write_timeout", "max_allowed_packet", "stmt_cache_size", "autocommit"),
+}
 
 
 class _DeleteByKey(sa.Delete):
@@ -44,6 +54,19 @@ class MySQL(Dialect):
 
     def adapt_url(self, url: sa.URL) -> sa.URL:
         return url.update_query_dict({"charset": "utf8mb4"})
+
+    def adapt_options(self, options: dict[str, Any], driver: str) -> dict[str, Any]:
+        options = {"database" if name == "db" else name: value for name, value in options.items()}
+        tls = options.get("ssl")
+        if tls is True:
+            options["ssl"] = ssl.create_default_context()
+        # Without an authority, one driver verifies the server and the other does not.
+        vague = isinstance(tls, dict) and not tls.keys() & {"ca", "capath", "verify_mode"}
+        if vague or any(name.startswith("ssl_") for name in options):
+            raise NotPortable("The drivers read its TLS options differently. Give `ssl` an SSLContext.")
+        if unknown := options.keys() - _IN_BOTH_DRIVERS - _TUNING:
+            raise NotPortable(f"Only {driver} has the option {min(unknown)!r}. Take it out.")
+        return {name: options[name] for name in options.keys() & _IN_BOTH_DRIVERS}
 
     def connect_args(self, url: sa.URL) -> dict[str, Any]:
         return {} if "connect_timeout" in url.query else {"connect_timeout": 10}

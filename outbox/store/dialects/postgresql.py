@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.pool import ConnectionPoolEntry
 
-from outbox.store.dialects import libpq
+from outbox.store.dialects import libpq, libpq_options
 from outbox.store.dialects.base import Dialect, Fault, Rows
 
 _MIGRATION_LOCK = 0x73616761626F78  # "sagabox"
@@ -48,6 +48,9 @@ class PostgreSQL(Dialect):
             mode = str(ssl).lower()
             url = url.update_query_dict({"sslmode": {"true": "require", "false": "disable"}.get(mode, mode)})
         return url.difference_update_query(_OTHER_DRIVERS_OPTIONS)
+
+    def adapt_options(self, options: dict[str, Any], driver: str) -> dict[str, Any]:
+        return libpq_options.translate(options, driver)
 
     def connect_args(self, url: sa.URL) -> dict[str, Any]:
         fixed = {"prepare_threshold": None}

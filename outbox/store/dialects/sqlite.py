@@ -43,6 +43,9 @@ class SQLite(Dialect):
             )
         return url
 
+    def adapt_options(self, options: dict[str, Any], driver: str) -> dict[str, Any]:
+        return {name: options[name] for name in options.keys() & {"uri", "detect_types"}}
+
     def connect_args(self, url: sa.URL) -> dict[str, Any]:
         return {} if "timeout" in url.query else {"timeout": _BUSY_SECONDS}
 
