@@ -49,6 +49,10 @@ def detach(pooled: Any) -> Any:
     return driver_connection
 
 
+def _sync_side(engine: sa.Engine | AsyncEngine) -> sa.Engine:
+    return engine.sync_engine if isinstance(engine, AsyncEngine) else engine
+
+
 def _connect_or_explain(dialect: Any, _: object, arguments: Any, options: dict[str, Any]) -> Any:
     try:
         return dialect.connect(*arguments, **options)
@@ -205,10 +209,9 @@ class Database:
                 f"An option in the URL of {self} has a value that its driver cannot use. "
                 "Check what follows the '?': timeouts and ports are plain numbers."
             ) from None
-        events = engine.sync_engine if isinstance(engine, AsyncEngine) else engine
+        events = _sync_side(engine)
         if self._given and "creator" not in options:
-            given = self._given.sync_engine if isinstance(self._given, AsyncEngine) else self._given
-            carried = partial(carried_options, given, self.dialect)
+            carried = partial(carried_options, _sync_side(self._given), self.dialect)
             carried()  # refuses now, and not at some message's expense
             # Asked anew each time, since a hook may fetch a short-lived token.
             sa.event.listen(events, "do_connect", lambda _, __, ___, used: used.update(carried()))

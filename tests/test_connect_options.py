@@ -19,7 +19,7 @@ AWKWARD = "a b\\c 'd'"
 
 
 def given_engine(url, driver, **options):
-    create = create_async_engine if "async" in driver or "aio" in driver else sa.create_engine
+    create = create_async_engine if "async" in driver else sa.create_engine
     return create(with_driver(url, dict.fromkeys(DRIVERS, driver)), poolclass=sa.NullPool, **options)
 
 
