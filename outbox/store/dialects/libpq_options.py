@@ -32,7 +32,7 @@ def translate(options: Mapping[str, Any], driver: str) -> dict[str, Any]:
         elif isinstance(value, str | int) and (driver.startswith("psycopg") or name in _SHARED_WITH_ASYNCPG):
             keywords[name] = value
         else:
-            raise NotPortable(f"psycopg has nothing like this value of {given!r}. Take it out.")
+            raise NotPortable(f"{given!r} cannot be passed on. If libpq has it, give it as plain text.")
     return keywords
 
 
